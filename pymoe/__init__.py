@@ -1,0 +1,1 @@
+"""Mixture-of-Experts language models on a CPU, with control of the routing."""
