@@ -1,0 +1,1 @@
+"""The `pymoe` command: one module for each of its commands."""

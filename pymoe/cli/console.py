@@ -1,0 +1,55 @@
+"""What commands share of the terminal: results go to stdout, and notes and progress to stderr."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from typing import Any
+
+from pymoe.errors import InputError
+from pymoe.files.text import decode_text, read_text
+from pymoe.progress import progress_bar
+
+__all__ = ["add_text_arguments", "note", "print_json", "progress_bar", "text_argument"]
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    """Print one JSON value. NumPy values and paths are welcome; NaN and infinities, which JSON lacks, become null."""
+    print(json.dumps(_plain(value), ensure_ascii=False))
+
+
+def add_text_arguments(parser: argparse.ArgumentParser, what: str = "the prompt", required: bool = True) -> None:
+    """Add `-p TEXT | -f FILE`, to be read with `text_argument`."""
+    group = parser.add_mutually_exclusive_group(required=required)
+    group.add_argument("-p", "--prompt", metavar="TEXT", help=what)
+    group.add_argument("-f", "--file", metavar="FILE", help=f"a file that holds {what}, or - for standard input")
+
+
+def text_argument(args: argparse.Namespace) -> str:
+    """The text given by `-p` or `-f`; empty if they are optional and neither was given."""
+    if args.file == "-":
+        return decode_text(sys.stdin.buffer.read(), "standard input")
+    if args.file is not None:
+        return read_text(args.file)
+    try:
+        # Bytes that the locale could not decode arrive as surrogates, and are usually UTF-8.
+        return (args.prompt or "").encode("utf-8", "surrogateescape").decode("utf-8")
+    except UnicodeError:
+        raise InputError("the text given with -p is not valid UTF-8") from None
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

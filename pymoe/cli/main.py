@@ -1,0 +1,99 @@
+"""Choose a command, run it, and turn whatever goes wrong into one line."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from pymoe._version import __version__
+from pymoe.cli.console import note
+from pymoe.errors import PymoeError
+
+#: Each is a module `pymoe.cli.<name>` with `add_arguments(parser)` and `run(args)`, imported only when it is chosen.
+COMMANDS = {
+    "run": "generate text from a prompt",
+    "bench": "measure speed, alone or against llama-bench",
+    "perplexity": "measure how well a model predicts a text",
+    "inspect": "describe a model",
+    "convert": "write a GGUF file from a checkpoint or another GGUF file",
+    "schedule": "copy a model with a schedule in its metadata",
+    "tokenize": "print the token ids of a text",
+}
+
+# A shell reports death by a signal as 128 plus its number.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+
+
+class _UsageError(PymoeError):
+    """The command line does not parse."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    _use_utf8()
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        note("")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _abandon_stdout()
+        return _BROKEN_PIPE
+    except _UsageError as error:
+        return _fail(str(error), 2)
+    except PymoeError as error:
+        return _fail(str(error))
+    except MemoryError as error:
+        return _fail(f"out of memory: {error}" if str(error) else "out of memory")
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+
+
+def _dispatch(argv: list[str]) -> int:
+    parser = _Parser(prog="pymoe", description="Run Mixture-of-Experts models on a CPU.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"pymoe {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        if argv[:1] == [name]:
+            import_module(f"pymoe.cli.{name}").add_arguments(command)
+    try:
+        args = parser.parse_args(argv or ["--help"])
+    except SystemExit:  # --help and --version have printed
+        return 0
+    return import_module(f"pymoe.cli.{args.command}").run(args) or 0
+
+
+def _use_utf8() -> None:
+    """Under LC_ALL=C the streams may be ASCII, which a model's output is not. Nothing printed may raise."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            is_ascii = stream.encoding.lower() in ("ascii", "us-ascii", "ansi_x3.4-1968")
+            stream.reconfigure(encoding="utf-8" if is_ascii else stream.encoding, errors="backslashreplace")
+
+
+def _abandon_stdout() -> None:
+    """Otherwise the interpreter would flush it on exit, fail again and say so."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _fail(message: str, status: int = 1) -> int:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _abandon_stdout()
+    # Messages quote files from strangers, whose control characters must not reach a terminal.
+    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(message.splitlines()))
+    note(f"pymoe: error: {line}")
+    return status

@@ -1,0 +1,1 @@
+"""Reading and writing files: GGUF models, their metadata, and users' texts."""
