@@ -66,7 +66,7 @@ def rewrite(
     tensors: Mapping[str, Tensor | PendingTensor | None] | None = None,
     advance: Callable[[int], object] | None = None,
 ) -> None:
-    """Write a copy with some keys and tensors replaced, added or (by None) removed. `out` may be the model's own path."""
+    """Write a copy with keys and tensors replaced, added or (by None) removed. `out` may be the model's path."""
     if any(os.path.abspath(out) == os.path.abspath(shard) for shard in model_file.paths[1:]):
         raise InputError(f"{out} is a later shard of the model being read; give another name for the output")
     keys = {**model_file.metadata.typed, **(metadata or {})}

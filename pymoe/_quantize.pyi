@@ -1,0 +1,3 @@
+import numpy as np
+
+def encode(type: int, blocks: np.ndarray, out: np.ndarray) -> bool: ...
