@@ -1,0 +1,11 @@
+"""Loading a model's tokenizer without its weights."""
+
+import os
+
+from pymoe.files.model_file import ModelFile
+from pymoe.text.tokenizer import Tokenizer
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+    """The tokenizer of a model, or of a GGUF file that holds only a vocabulary."""
+    return Tokenizer(ModelFile(source).metadata)
