@@ -70,17 +70,16 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise InputError(f"the text to tokenize is of type {type(text).__name__}; expected a string")
+        specials = self.specials if parse_special else self._always_special
         ids: list[int] = []
-        for piece in (self.specials if parse_special else self._always_special).split(text):
-            ids += [piece] if isinstance(piece, int) else self.encode_plain(piece)
+        for piece in specials.split(_SURROGATE.sub("\ufffd", text)):
+            if isinstance(piece, int):
+                ids.append(piece)
+                continue
+            if self._kind != "gpt2":
+                piece = (" " + piece if self._adds_space else piece).replace(" ", "▁")
+            ids += self._merger.encode(piece, add_special_tokens=False).ids
         return self.with_bos(ids) if add_special else ids
-
-    def encode_plain(self, text: str, continued: bool = False) -> list[int]:
-        """The ids of text that holds no special token. `continued` text follows other text directly."""
-        text = _SURROGATE.sub("\ufffd", text)
-        if self._kind != "gpt2":
-            text = (" " + text if self._adds_space and not continued else text).replace(" ", "▁")
-        return self._merger.encode(text, add_special_tokens=False).ids
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """`ids`, behind a BOS if the model wants one and they lack it."""

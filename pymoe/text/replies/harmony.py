@@ -17,6 +17,8 @@ class HarmonyParser(ReplyParser):
     def _read(self) -> Reading[None]:
         scanner = self._scanner
         while True:
+            if (yield from scanner.take(START)):
+                continue
             if (yield from scanner.peek(*_HEADER_OPENINGS)):
                 header, marker = yield from scanner.until(MESSAGE, END, START)
                 if marker == MESSAGE:

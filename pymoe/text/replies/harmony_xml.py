@@ -7,9 +7,10 @@ from pymoe.text.replies.scanner import Reading, Unreadable
 from pymoe.text.replies.values import Schema, parameter_kinds, properties, typed_value
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+FINAL_JSON = "<|channel|>final <|constrain|>json<|message|>"
 CALL_HEADER = "<|channel|>analysis <|constrain|>xml<|message|>"
 OPEN, CLOSE = '<rfl:parameter name="', "\n</rfl:parameter>"
-_HEADERS = (ANALYSIS, FINAL, "<|channel|>final <|constrain|>json<|message|>", " to=")
+_HEADERS = (ANALYSIS, FINAL, FINAL_JSON, " to=")
 _STOPS = ("<|call|>", "<|return|>", "<|endoftext|>", "<|im_end|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
 _VALUE_ENDINGS = (CLOSE, *("\n" + marker for marker in (OPEN, END, *_STOPS)))
 

@@ -114,6 +114,7 @@ class _Channel:
         self.sent: list[str] = []
         self._send = send
         self._space: list[str] = []
+        self._kept: list[str] = []  # whitespace before that, which is known not to be markup
 
     def write(self, text: str) -> None:
         if words := text.rstrip(WHITESPACE):
@@ -124,13 +125,14 @@ class _Channel:
         """Forgets the newlines at the end."""
         space = "".join(self._space)
         keep = len(space.rstrip("\n"))
-        self._space = [space[: keep if most is None else max(keep, len(space) - most)]]
+        self._kept.append(space[: keep if most is None else max(keep, len(space) - most)])
+        self._space = []
 
     def close(self, keep_blank: bool) -> None:
-        if any(self._space) and (self.sent or keep_blank):
+        if any(self._kept + self._space) and (self.sent or keep_blank):
             self._release("")
 
     def _release(self, words: str) -> None:
-        self.sent.append("".join(self._space) + words)
-        self._space = []
+        self.sent.append("".join(self._kept + self._space) + words)
+        self._kept, self._space = [], []
         self._send(self.sent[-1])

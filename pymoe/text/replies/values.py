@@ -94,7 +94,7 @@ def parameter_kinds(tool: Schema, key: str) -> frozenset[str]:
 
     def declared(schema: Schema, depth: int) -> frozenset[str]:
         if isinstance(schema.get("$ref"), str):
-            return kinds(_target(tool, schema["$ref"]), depth)
+            return kinds(referent(tool, schema["$ref"]), depth)
         if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
             return frozenset().union(*(kinds(option, depth) for option in options))
         names = schema.get("type")
@@ -115,7 +115,7 @@ def parameter_kinds(tool: Schema, key: str) -> frozenset[str]:
     return kinds(properties(tool).get(key), 0) or _EVERY_KIND
 
 
-def _target(root: Any, reference: str) -> Any:
+def referent(root: Any, reference: str) -> Any:
     """What a JSON pointer such as `#/$defs/Town` points to, or None."""
     head, *steps = reference.split("/")
     for step in steps:
