@@ -72,6 +72,15 @@ def test_largest_equals_a_stable_sort_despite_ties(size, count, levels):
     assert _largest(values, count).tolist() == sorted(np.argsort(-values, kind="stable")[:count])
 
 
+def test_draws_from_the_whole_vocabulary_equal_the_reference():
+    logits = np.random.default_rng(0).standard_normal(3000).astype(np.float32)
+    sampling, allowed = Sampling(1, 0, 1, 0, seed=1), np.arange(3000) // 700 % 2 == 1
+    sampler, draws = Sampler(sampling), random.Random(1)
+    mass = np.cumsum(reference_distribution(logits, sampling, [], allowed))
+    for _ in range(100):
+        assert sampler.sample(logits, allowed) == np.searchsorted(mass, draws.random(), side="right")
+
+
 def test_greedy_takes_the_best_allowed_token():
     logits, sampler = np.array([1, 3, 2, 9], np.float32), Sampler(Sampling(temperature=0))
     assert sampler.sample(logits) == 3

@@ -37,6 +37,7 @@ _FILE_KEYS = {
 }
 # `_largest` folds the logits into this many rows: enough to shrink its partition, few enough to gather k columns.
 _FOLD = 32
+_BLOCK = 512  # about the square root of a large vocabulary, which makes the two running sums equally short
 
 
 @dataclass(frozen=True)
@@ -136,18 +137,12 @@ class Sampler:
         s = self.sampling
         ids = _largest(scores, s.top_k) if 0 < s.top_k < scores.size else None
         gaps = (scores if ids is None else scores[ids]) - np.float32(best)
-        # Top-p and min-p both keep the best so many, so the cheap one can go first.
-        floor = math.log(s.min_p) if s.min_p else -_HUGE
-        if s.top_p < 1:
-            total = float(np.exp(gaps).sum())
-            # All the tokens below this weight together hold less than top-p leaves out.
-            floor = max(floor, min(math.log((1 - s.top_p) * total / gaps.size) - 1e-3, 0))
-        kept = np.flatnonzero(gaps >= floor)
-        if s.top_p < 1:
-            mass = np.cumsum(np.sort(np.exp(gaps[kept]))[::-1], dtype=np.float64)
-            kept = kept[_largest(gaps[kept], int(mass.searchsorted(s.top_p * total)) + 1)]
-        mass = np.cumsum(np.exp(gaps[kept].astype(np.float64) / max(s.temperature, 1 / _HUGE)))
-        index = kept[mass.searchsorted(self._random.random() * mass[-1], side="right")]
+        if s.top_p < 1 or s.min_p > 0:
+            kept = _likeliest(gaps, s.top_p, s.min_p)
+            ids, gaps = kept if ids is None else ids[kept], gaps[kept]
+        with np.errstate(over="ignore"):  # a gap that overflows has no weight anyway
+            gaps *= np.float32(1 / max(s.temperature, 1 / _HUGE))
+        index = _quantile_index(np.exp(gaps, out=gaps), self._random.random())
         return int(index if ids is None else ids[index])
 
     def _record(self, token: int) -> None:
@@ -160,6 +155,32 @@ class Sampler:
                 del self._counts[oldest]
         self._recent.append(token)
         self._counts[token] += 1
+
+
+def _likeliest(gaps: np.ndarray, top_p: float, min_p: float) -> np.ndarray:
+    """The indices that top-p and min-p keep, of scores whose best is 0. Only those above a floor are sorted."""
+    floor = math.log(min_p) if min_p else -_HUGE
+    if top_p == 1:
+        return np.flatnonzero(gaps >= floor)
+    total = float(np.exp(gaps).sum())
+    # All the tokens below this weight together hold less than top-p leaves out.
+    negligible = math.log((1 - top_p) * total / gaps.size) - 1e-3
+    kept = np.flatnonzero(gaps >= max(floor, negligible))
+    mass = np.cumsum(np.sort(np.exp(gaps[kept]))[::-1], dtype=np.float64)
+    return kept[_largest(gaps[kept], int(mass.searchsorted(top_p * total)) + 1)]
+
+
+def _quantile_index(weights: np.ndarray, share: float) -> int:
+    """Where the running sum of `weights` passes `share` of their total. Running sums are slow, so blocks go first."""
+    start = 0
+    if weights.size > _BLOCK:
+        sums = np.add.reduceat(weights, np.arange(0, weights.size, _BLOCK)).astype(np.float64)
+        mass = np.cumsum(sums)
+        block = int(mass.searchsorted(share * mass[-1], side="right"))
+        share = min(max(1 - (mass[block] - share * mass[-1]) / sums[block], 0), 1 - 1e-12)
+        start = block * _BLOCK
+    mass = np.cumsum(weights[start : start + _BLOCK], dtype=np.float64)
+    return start + int(mass.searchsorted(share * mass[-1], side="right"))
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:
