@@ -1,0 +1,45 @@
+"""gpt-oss: experts with biases, whose gate and up rows alternate."""
+
+from pymoe.convert.family import DECODER, Family, Keys, Names, decoder_keys, sliding_layers
+from pymoe.convert.settings import Settings
+from pymoe.convert.weight import Weight
+
+EVEN, ODD = slice(0, None, 2), slice(1, None, 2)
+
+
+def outputs_first(experts: Weight) -> Weight:
+    """Float experts are stored [in, out], and MXFP4 ones [out, in]."""
+    return experts if experts.format.name == "MXFP4" else experts.transposed()
+
+
+TENSORS: Names = {
+    **DECODER,
+    "self_attn.sinks": "attn_sinks.weight",
+    "post_attention_layernorm": "post_attention_norm",
+    "mlp.experts.gate_up_proj": {
+        "ffn_gate_exps.weight": lambda weight, s: outputs_first(weight).rows(EVEN),
+        "ffn_up_exps.weight": lambda weight, s: outputs_first(weight).rows(ODD),
+    },
+    "mlp.experts.gate_up_proj_bias": {
+        "ffn_gate_exps.bias": lambda weight, s: weight.columns(EVEN),
+        "ffn_up_exps.bias": lambda weight, s: weight.columns(ODD),
+    },
+    "mlp.experts.down_proj": {"ffn_down_exps.weight": lambda weight, s: outputs_first(weight)},
+    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+}
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(swiglu_limit=7)
+    alternating = [layer % 2 == 0 for layer in range(s.layers)]
+    sliding = sliding_layers(s) if "layer_types" in s else alternating
+    return decoder_keys(s) | {
+        "expert_feed_forward_length": s.count("intermediate_size"),
+        "attention.sliding_window": s.count("sliding_window", least=1),
+        "attention.sliding_window_pattern": None if sliding == alternating else sliding,
+        # Left out, this would mean true in the config but false in the file.
+        "rope.scaling.yarn_truncate": s.rope.flag("truncate", True),
+    }
+
+
+FAMILIES = [Family("gpt-oss", ("GptOssForCausalLM",), keys, TENSORS)]

@@ -1,0 +1,82 @@
+"""Which format each tensor gets. A type such as Q4_K_M is a recipe: a base format, with more bits where they matter."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pymoe.convert.weight import F32, Weight
+from pymoe.errors import InputError
+from pymoe.files.formats import Format, format_named
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`favoured` is for the value and down matrices of about half the layers. `file_type` is GGUF's label."""
+
+    file_type: int
+    base: str
+    head: str
+    favoured: str
+
+
+RECIPES = {
+    "Q4_K_M": Recipe(15, "Q4_K", "Q6_K", "Q6_K"),
+    "Q5_K_M": Recipe(17, "Q5_K", "Q6_K", "Q6_K"),
+    "Q6_K": Recipe(18, "Q6_K", "Q6_K", "Q6_K"),
+    "Q8_0": Recipe(7, "Q8_0", "Q8_0", "Q8_0"),
+    "Q4_0": Recipe(2, "Q4_0", "Q6_K", "Q4_0"),
+    "BF16": Recipe(32, "BF16", "BF16", "BF16"),
+    "F16": Recipe(1, "F16", "F16", "F16"),
+    "F32": Recipe(0, "F32", "F32", "F32"),
+}
+MXFP4_FILE_TYPE = 38
+
+_EXACT = re.compile(r"norm|ffn_gate_inp|ssm_conv1d|(?<!\.weight)$")
+_VALUES = re.compile(r"blk\.([0-9]{1,9})\.attn_(?:v|qkv|kv_b)\.weight")
+_DOWN = re.compile(r"blk\.([0-9]{1,9})\.ffn_down")
+_FOR_NARROW_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_INTEGERS = ("I8", "I16", "I32", "I64")
+
+
+def recipe_named(name: str) -> Recipe:
+    if name.upper() not in RECIPES:
+        raise InputError(f"cannot convert to the type {name!r}; the types are {', '.join(RECIPES)}")
+    return RECIPES[name.upper()]
+
+
+def choose_formats(recipe: Recipe, tensors: Mapping[str, Weight], blocks: int, experts: int) -> dict[str, Format]:
+    head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
+    value_blocks = sorted({int(match[1]) for name in tensors if (match := _VALUES.fullmatch(name))})
+    quantises = format_named(recipe.base).block > 1
+
+    def wanted(name: str) -> str:
+        if name == head:
+            return recipe.head
+        if name == "per_layer_model_proj.weight" and quantises:
+            return "BF16"
+        # Beside eight large experts, attention is so small a part of the model that its bits are nearly free.
+        if experts == 8 and quantises:
+            if name.endswith(".attn_k.weight") or _VALUES.fullmatch(name):
+                return "Q8_0"
+            if name.endswith(".attn_output.weight") and recipe.base == "Q4_K":
+                return "Q5_K"
+        if match := _VALUES.fullmatch(name):
+            return recipe.favoured if _favoured(value_blocks.index(int(match[1])), len(value_blocks)) else recipe.base
+        return recipe.favoured if (match := _DOWN.match(name)) and _favoured(int(match[1]), blocks) else recipe.base
+
+    def choose(name: str, weight: Weight) -> Format:
+        # MXFP4 experts were trained in that format: any other is larger, and no more exact.
+        if weight.format.name in _INTEGERS or (weight.format.name == "MXFP4" and recipe.base != "F32"):
+            return weight.format
+        if len(weight.shape) < 2 or _EXACT.search(name):
+            return F32
+        first = wanted(name)
+        choices = map(format_named, (first, _FOR_NARROW_ROWS.get(first, first), "F16"))
+        return next(format for format in choices if weight.width % format.block == 0)
+
+    return {name: choose(name, weight) for name, weight in tensors.items()}
+
+
+def _favoured(index: int, count: int) -> bool:
+    """The first and last eighths, and every third between."""
+    return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
