@@ -61,6 +61,7 @@ def _fp8(name: str, codes: Weight, scales: Weight, tile: list[int]) -> Weight:
     """E4M3 codes, with a factor for each tile of rows and columns."""
     if not (
         codes.format.name == "F8_E4M3"
+        and codes.count == scales.count
         and len(tile) == 2
         and all(type(side) is int and side > 0 for side in tile)
         and scales.shape == (*codes.shape[:-2], -(-codes.height // tile[0]), -(-codes.width // tile[1]))
@@ -68,8 +69,7 @@ def _fp8(name: str, codes: Weight, scales: Weight, tile: list[int]) -> Weight:
         raise ModelError(f"{name} has shape {scales.shape}; expected a factor for each {tile} of F8_E4M3 {codes.shape}")
 
     def read(matrix: int, rows: Rows) -> np.ndarray:
-        tile_rows = np.arange(codes.height)[rows] // tile[0]
-        factors = scales.values(matrix, tile_rows) if scales.count > 1 else scales.values(0, matrix + tile_rows)
+        factors = scales.values(matrix, np.arange(codes.height)[rows] // tile[0])
         return _fp8_values()[codes.read(matrix, rows)] * factors[:, np.arange(codes.width) // tile[1]]
 
     return Weight(F32, codes.shape, read, codes.count)

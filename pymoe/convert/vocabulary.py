@@ -26,7 +26,10 @@ _MARKER = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
 #: Gemma 4's replies are parsed from their text, so llama.cpp needs these shown in it.
 _GEMMA4_VISIBLE = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 #: Any two different splitting rules cut this differently.
-_PROBE = "It's CamelCase, I'LL say: 1234567 or  89!\n/path (naïve) ×+= नमस्ते 日本語のテキスト 한국어，«x» a_b\r\n\n\t 5 end.  \n  z  "
+_PROBE = (
+    "It's CamelCase, I'LL say: 1234567 or  89!\n/path (naïve) ×+= a_b\r\n\n\t 5 end.  \n  z "
+    "नमस्ते 日本語のテキスト 한국어，«x»  "
+)
 
 
 def vocabulary_keys(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -43,10 +46,8 @@ def vocabulary_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     except Exception as error:  # both packages report a malformed file with whatever they run into
         raise ModelError(f"{checkpoint.folder} has a malformed tokenizer: {error}") from None
 
-    if checkpoint.family.architecture == "gemma4":
-        kind = "gemma4"
-    else:
-        kind = "llama" if model.get("byte_fallback") else "gpt2"
+    by_characters = "gemma4" if checkpoint.family.architecture == "gemma4" else "llama"
+    kind = by_characters if model.get("byte_fallback") else "gpt2"
     tokens, types = _tokens(path, tokenizer, size, kind)
     keys: dict[str, Any] = {"model": kind, "tokens": tokens, "token_type": types}
     keys["add_bos_token"] = kind == "gemma4" or special.add_special_token.get("bos", False)

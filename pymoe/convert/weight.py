@@ -66,9 +66,9 @@ class Weight:
         return replace(self, shape=shape, read=lambda matrix, rows: self.read(matrix, slice(None)).T[rows])
 
     def computed(self, function: Callable[[np.ndarray], np.ndarray]) -> "Weight":
-        """A function of all the values, taken at once: for small tensors only."""
+        """A function of all the values, taken at once and in double precision: for small tensors only."""
         values = np.stack([self.values(matrix) for matrix in range(self.count)])
-        return constant(function(values.reshape(self.shape)))
+        return constant(function(values.reshape(self.shape).astype(np.float64)))
 
     def _require_elements(self) -> None:
         if self.format.name not in _ELEMENTS or len(self.shape) < 2:
