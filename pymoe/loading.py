@@ -3,9 +3,10 @@
 import os
 
 from pymoe.files.model_file import ModelFile
+from pymoe.sources import resolve
 from pymoe.text.tokenizer import Tokenizer
 
 
-def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+def load_tokenizer(source: str | os.PathLike[str], progress: bool = False) -> Tokenizer:
     """The tokenizer of a model, or of a GGUF file that holds only a vocabulary."""
-    return Tokenizer(ModelFile(source).metadata)
+    return Tokenizer(ModelFile(resolve(source, progress)).metadata)

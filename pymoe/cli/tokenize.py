@@ -17,5 +17,5 @@ def run(args: argparse.Namespace) -> None:
     from pymoe.loading import load_tokenizer
 
     text = text_argument(args)
-    tokenizer = load_tokenizer(args.model)
+    tokenizer = load_tokenizer(args.model, progress=True)
     print_json(tokenizer.encode(text, add_special=not args.no_bos, parse_special=not args.no_parse_special))
