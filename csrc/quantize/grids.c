@@ -80,8 +80,8 @@ static void try_shifted(const Groups *groups, Grids trial, Best *best) {
         /* Codes are integers, so `spread` is 0 or at least 1; at 0 they are all equal, and any origin will do. */
         float code = tally.code[lane], code_code = tally.code_code[lane], code_value = tally.code_value[lane];
         float spread = (float)groups->size * code_code - code * code;
-        float origin = lesser((code_code * groups->sum[lane] - code * code_value) / greater(spread, 1), 0);
-        if (spread == 0) origin = trial.origin[lane];
+        float free_origin = (code_code * groups->sum[lane] - code * code_value) / greater(spread, 1);
+        float origin = lesser(spread > 0 ? free_origin : groups->least[lane], 0);
         float step = greater((code_value - origin * code) / greater(code_code, 1), 0);
         keep_better(best, lane, grid_cost(groups, &tally, lane, step, origin), step, origin);
     }

@@ -16,7 +16,7 @@ from pymoe.convert.safetensors import read_weights
 from pymoe.convert.settings import Settings, read_json
 from pymoe.convert.weight import Weight, constant, stack
 from pymoe.errors import ModelError
-from pymoe.files.config import MAX_BLOCKS
+from pymoe.files.config import MAX_BLOCKS, MAX_REAL
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
 _NOT_TEXT = re.compile(r"(?:vision|visual|audio|embed_vision|embed_audio|multi_modal)|.*\.rotary_emb\.inv_freq$")
@@ -52,8 +52,7 @@ class Checkpoint:
             if value is not None
         }
         self.tensors = dict(sorted(self._translate(self._stack_experts(weights)), key=_file_order))
-        if (divisors := self.family.rope_divisors(self.settings)) is not None:
-            self.tensors["rope_freqs.weight"] = constant(divisors)
+        self._add_rope_divisors()
         self._check_embedding()
 
     def expert_matrices(self, layer: int) -> Iterator[tuple[str, int, np.ndarray]]:
@@ -101,6 +100,15 @@ class Checkpoint:
                     yield prefix + target + suffix, transform(weight, self.settings)
                 except (ValueError, IndexError, ZeroDivisionError):
                     raise ModelError(f"{self.folder}: {name} has shape {weight.shape}, against config.json") from None
+
+    def _add_rope_divisors(self) -> None:
+        with np.errstate(all="ignore"):
+            divisors = self.family.rope_divisors(self.settings)
+        if divisors is None:
+            return
+        if not (divisors.size and np.all((divisors > 0) & (divisors <= MAX_REAL))):
+            raise ModelError(f"{self.settings.path}: the rope settings give rope_freqs that are not positive numbers")
+        self.tensors["rope_freqs.weight"] = constant(divisors)
 
     def _check_embedding(self) -> None:
         expected = self.settings.count("vocab_size"), self.settings.count("hidden_size")

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 from pymoe.errors import InputError
@@ -11,6 +12,8 @@ _MARKS = [
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 ]
+# Unmarked UTF-16 in Greek, Cyrillic or Hebrew is valid UTF-8 as well, in which every other byte is a control code.
+_NOT_TEXT = re.compile(r"\x00|(?:[\x01-\x06].){3}", re.DOTALL)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -33,8 +36,8 @@ def decode_text(content: bytes, name: str) -> str:
             f"{name} is not valid {encoding.upper()} at byte {error.start}, and its encoding cannot be told; "
             "save it as UTF-8"
         ) from None
-    if "\0" in text:
-        raise InputError(f"{name} holds zero bytes: it is binary, or its encoding cannot be told; save it as UTF-8")
+    if _NOT_TEXT.search(text):
+        raise InputError(f"{name} is binary, or its encoding cannot be told; save it as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -28,7 +28,7 @@ def llama3_divisors(s: Settings) -> np.ndarray | None:
     rope = s.rope
     if rope.text("rope_type") != "llama3":
         return None
-    frequencies = rope.real("rope_theta", default=10000) ** -(np.arange(0, s.head_size, 2) / s.head_size)
+    frequencies = np.power(rope.real("rope_theta", default=10000), -np.arange(0, s.head_size, 2) / s.head_size)
     turns = rope.count("original_max_position_embeddings", default=8192) * frequencies / (2 * np.pi)
     few, many = rope.real("low_freq_factor", default=1), rope.real("high_freq_factor", default=4)
     kept = np.clip((turns - few) / max(many - few, 1e-9), 0, 1)

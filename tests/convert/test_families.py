@@ -1,0 +1,154 @@
+"""Each family's checkpoint gives the file that llama.cpp's converter made of it."""
+
+import re
+
+import gguf
+import numpy as np
+import pytest
+from golden_checkpoints import CASES, GOLDEN, edit_json, read_safetensors, unpack_checkpoint, write_safetensors
+
+from pymoe.convert.checkpoint import Checkpoint
+from pymoe.convert.conversion import convert
+from pymoe.errors import ModelError
+from pymoe.files.model_file import ModelFile
+
+
+def converted(folder, type="BF16"):
+    convert(folder, folder / "out.gguf", type, threads=2)
+    return ModelFile(folder / "out.gguf")
+
+
+def assert_same_tensors(ours, case):
+    reference = ModelFile(GOLDEN / case / "model.gguf")
+    assert ours.tensors.keys() == reference.tensors.keys()
+    for name, expected in reference.tensors.items():
+        tensor = ours.tensors[name]
+        assert (tensor.format, tensor.shape) == (expected.format, expected.shape), name
+        if name.endswith(("rope_freqs.weight", "ssm_a")):  # computed, so the last bit may differ
+            np.testing.assert_allclose(tensor.data.view("<f4"), expected.data.view("<f4"), rtol=3e-7)
+        else:
+            assert np.array_equal(tensor.data, expected.data), name
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_same_tensors_and_keys(case, tmp_path):
+    ours = converted(unpack_checkpoint(case, tmp_path))
+    assert_same_tensors(ours, case)
+    for key, expected in ModelFile(GOLDEN / case / "model.gguf").metadata.typed.items():
+        if key not in ("general.name", "general.size_label"):
+            value = ours.metadata.typed[key]
+            assert np.asarray(value).dtype == np.asarray(expected).dtype, key
+            assert np.array_equal(value, expected), key
+
+
+@pytest.mark.parametrize("case", ["granitemoe", "llama4", "gemma4-moe", "nemotron-puzzle", "gpt-oss"])
+def test_expert_matrices_come_one_at_a_time(case, tmp_path):
+    checkpoint = Checkpoint(unpack_checkpoint(case, tmp_path))
+    reference = ModelFile(GOLDEN / case / "model.gguf").tensors
+    expected = {name: t for name, t in reference.items() if re.fullmatch(r"blk\.1\.\w+_exps\.weight", name)}
+    matrices = list(checkpoint.expert_matrices(1))
+    assert len(matrices) == sum(tensor.shape[0] for tensor in expected.values()) > 0
+    for name, expert, matrix in matrices:
+        stored = expected[f"blk.1.{name}.weight"].data[expert]
+        assert np.array_equal(matrix, gguf.dequantize(stored, gguf.GGMLQuantizationType.BF16))
+
+
+def test_sharded_checkpoint(tmp_path):
+    whole = unpack_checkpoint("mixtral", tmp_path) / "model.safetensors"
+    tensors = read_safetensors(whole)
+    whole.unlink()
+    places = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(places.values()):
+        write_safetensors(tmp_path / file, {name: t for name, t in tensors.items() if places[name] == file})
+    edit_json(tmp_path / "model.safetensors.index.json", weight_map=places)
+    assert_same_tensors(converted(tmp_path), "mixtral")
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(ModelError, match=r"model-1\.safetensors"):
+        Checkpoint(tmp_path)
+
+
+def test_fp8_matrices_meet_the_factors_of_their_tiles(tmp_path):
+    path = unpack_checkpoint("deepseek3", tmp_path) / "model.safetensors"
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [48, 24]})
+    meanings = {0x00: 0, 0x01: 2**-9, 0x08: 2**-6, 0x38: 1, 0xBC: -1.5, 0x7E: 448}
+    codes = np.random.default_rng(0).choice(list(meanings), (128, 32)).astype(np.uint8)
+    factors = np.arange(1, 7, dtype=np.float32).reshape(3, 2)
+    name = "model.layers.0.self_attn.kv_b_proj.weight"
+    packed = {name: ("F8_E4M3", codes.shape, codes.tobytes()), f"{name}_scale_inv": ("F32", (3, 2), factors.tobytes())}
+    write_safetensors(path, read_safetensors(path) | packed)
+    expected = np.vectorize(meanings.get, [float])(codes) * np.kron(factors, np.ones((48, 24)))[:128, :32]
+    tensors = converted(tmp_path, "F32").tensors
+    assert np.array_equal(tensors["blk.0.attn_k_b.weight"].data.view("<f4")[1], expected[64:96].T)
+    assert np.array_equal(tensors["blk.0.attn_v_b.weight"].data.view("<f4")[1], expected[96:])
+
+
+def test_a_draft_block_that_was_stripped_is_not_announced(tmp_path):
+    path = unpack_checkpoint("glm4moe", tmp_path) / "model.safetensors"
+    write_safetensors(path, {name: t for name, t in read_safetensors(path).items() if ".layers.4." not in name})
+    metadata = Checkpoint(tmp_path).metadata
+    assert metadata["glm4moe.block_count"] == 4
+    assert "glm4moe.nextn_predict_layers" not in metadata
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "mention"),
+    [
+        ("llama", {"architectures": ["NovaForCausalLM"]}, "NovaForCausalLM.*MixtralForCausalLM"),
+        ("llama", {"hidden_size": None}, "lacks the setting hidden_size"),
+        ("llama", {"num_attention_heads": "4"}, "num_attention_heads is '4'"),
+        ("llama", {"num_hidden_layers": 4}, "no tensors for layer 3"),
+        ("llama", {"vocab_size": 300}, r"embedding has shape \(320, 64\)"),
+        ("llama", {"head_dim": 24}, r"_proj\.weight has shape"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 0}}, "rope_freqs"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen2moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("instella-moe", {"farskip_end_idx": 1}, "farskip_end_idx"),
+        ("beam", {"mlp_layer_types": ["sparse", "dense", "sparse", "sparse"]}, "mlp_layer_types"),
+        ("deepseek2", {"v_head_dim": 16}, "kv_b_proj"),
+    ],
+)
+def test_settings_that_cannot_be_kept_are_refused(case, changes, mention, tmp_path):
+    edit_json(unpack_checkpoint(case, tmp_path) / "config.json", **changes)
+    with pytest.raises(ModelError, match=mention):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "mention"),
+    [
+        (lambda tensors: tensors.pop("model.layers.1.mlp.experts.3.up_proj.weight"), "for 7 experts"),
+        (lambda tensors: tensors.update({"model.layers.0.novel.weight": ("F32", [1], bytes(4))}), "novel.weight"),
+        (lambda tensors: tensors.update({"model.norm.weight": ("I32", [64], bytes(256))}), "I32"),
+        (lambda tensors: tensors.update({"model.norm.weight": ("F32", [64], bytes(8))}), "8 bytes"),
+        (lambda tensors: tensors.update({"model.norm.weight": ("F32", [-1], b"")}), "malformed"),
+    ],
+)
+def test_bad_tensors_are_named(change, mention, tmp_path):
+    path = unpack_checkpoint("qwen3moe", tmp_path) / "model.safetensors"
+    tensors = read_safetensors(path)
+    change(tensors)
+    write_safetensors(path, tensors)
+    with pytest.raises(ModelError, match=mention):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "mention"),
+    [
+        ("model.safetensors", lambda content: content[:-1], "cut off"),
+        ("model.safetensors", lambda content: content[:100], "cut off"),
+        ("model.safetensors", lambda _: b"", "not a safetensors file"),
+        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
+        ("config.json", lambda content: content[:-9], "not valid JSON"),
+        ("tokenizer.json", lambda content: content.replace(b'"vocab"', b'"words"'), "malformed tokenizer"),
+    ],
+)
+def test_damaged_files_are_named(file, damage, mention, tmp_path):
+    path = unpack_checkpoint("llama", tmp_path) / file
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ModelError, match=mention):
+        converted(tmp_path)
