@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from pymoe.convert.recipes import recipe_named
 from pymoe.errors import ModelError
 from pymoe.files.model_file import SHARD_NAME
 
@@ -23,18 +24,20 @@ _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
 
 def download(repository: str, type: str, progress: bool) -> Path:
     """The repository's GGUF file of that type, or else its checkpoint's folder. Offline, what was downloaded before."""
+    # The client passes on the errors of whichever HTTP library it uses, which have no narrower base in common.
     with _quiet_client(progress):
         try:
             listing = huggingface_hub.model_info(repository)
-            names = _choose(repository, [file.rfilename for file in listing.siblings or ()], type)
-            paths = [huggingface_hub.hf_hub_download(repository, name) for name in names]
-            return _model_path(Path(paths[0]))
-        except ModelError:
-            raise
-        except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
+        except Exception as error:
             if earlier := _downloaded_earlier(repository, type):
                 return earlier
             raise ModelError(_explain(repository, error)) from error
+        names = _choose(repository, [file.rfilename for file in listing.siblings or ()], type)
+        try:
+            paths = [huggingface_hub.hf_hub_download(repository, name) for name in names]
+        except Exception as error:
+            raise ModelError(_explain(repository, error)) from error
+        return _model_path(Path(paths[0]))
 
 
 def choose_gguf(where: str, names: list[str], type: str) -> list[str]:
@@ -62,7 +65,8 @@ def _choose(repository: str, names: list[str], type: str) -> list[str]:
         files = [name for name in names if _CHECKPOINT_FILE.fullmatch(name)]
         if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
             raise
-        return sorted(files, key=lambda name: (name != "config.json", name.endswith(".safetensors"), name))
+    recipe_named(type)  # a type that cannot be made is refused before the download, not after it
+    return sorted(files, key=lambda name: (name != "config.json", name.endswith(".safetensors"), name))
 
 
 def _model_path(first: Path) -> Path:

@@ -29,13 +29,13 @@ class Source:
     is_local: bool
 
     @classmethod
-    def parse(cls, source: str | os.PathLike[str]) -> "Source":
+    def parse(cls, source: str | os.PathLike[str], default_type: str = DEFAULT_TYPE) -> "Source":
         if not isinstance(source, str | os.PathLike) or not (text := os.path.expanduser(source)):
             raise InputError(f"the model is {source!r}; expected a GGUF file, a checkpoint folder or owner/repo")
         if os.path.exists(text):
-            return cls(text, DEFAULT_TYPE, True)
+            return cls(text, default_type, True)
         match = _TYPE_SUFFIX.fullmatch(text)
-        place, type = (match["place"], match["type"].upper()) if match else (text, DEFAULT_TYPE)
+        place, type = (match["place"], match["type"].upper()) if match else (text, default_type)
         if os.path.isdir(place):
             return cls(place, type, True)
         if isinstance(source, str) and _HUB_ID.fullmatch(place) and not text.endswith(".gguf"):

@@ -76,6 +76,9 @@ def test_callers_at_once_share_one_conversion(tmp_path, monkeypatch):
 def test_a_hub_checkpoint_is_converted_and_then_needs_no_client(hub):
     unpack_checkpoint("granitemoe", hub.folder)
     (hub.folder / "pytorch_model.bin").touch()
+    with pytest.raises(InputError, match="Q2_K"):
+        resolve("owner/repo:Q2_K")
+    assert not hub.downloads
     path = resolve("owner/repo:Q8_0")
     assert ModelFile(path).metadata["general.name"] == "owner/repo"
     assert "pytorch_model.bin" not in hub.downloads

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pymoe.convert.conversion import convert
 
-    source = Source.parse(args.source)
+    source = Source.parse(args.source, args.type or DEFAULT_TYPE)
     type = args.type or source.type
     name = None if source.is_local else source.place
     convert(source.fetch(progress=True), args.output, type, args.threads, progress=True, name=name)

@@ -44,7 +44,7 @@ class Settings:
         value = self._read(
             names, default, lambda value: type(value) in (int, float) and abs(value) <= MAX_REAL, "a finite number"
         )
-        return value if value is None else float(value)
+        return default if value is None else float(value)
 
     def flag(self, name: str, default: Any = REQUIRED) -> bool:
         return self._read((name,), default, lambda value: isinstance(value, bool), "true or false")

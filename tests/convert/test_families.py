@@ -1,6 +1,9 @@
 """Each family's checkpoint gives the file that llama.cpp's converter made of it."""
 
+import json
+import math
 import re
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -51,6 +54,18 @@ def test_expert_matrices_come_one_at_a_time(case, tmp_path):
     for name, expert, matrix in matrices:
         stored = expected[f"blk.1.{name}.weight"].data[expert]
         assert np.array_equal(matrix, gguf.dequantize(stored, gguf.GGMLQuantizationType.BF16))
+
+
+def test_bailing_has_the_names_shapes_and_keys_that_llama_cpp_gives_it(tmp_path):
+    case = json.loads(Path(__file__).with_name("bailing.json").read_text())
+    edit_json(tmp_path / "config.json", **case["config"])
+    zeros = {name: ("BF16", shape, bytes(2 * math.prod(shape))) for name, shape in case["checkpoint"].items()}
+    write_safetensors(tmp_path / "model.safetensors", zeros)
+    checkpoint = Checkpoint(tmp_path)
+    assert {name: list(weight.shape) for name, weight in checkpoint.tensors.items()} == case["tensors"]
+    assert checkpoint.tensors["blk.0.ssm_a"].values().tolist() == [[1], [1]]
+    for key, expected in case["keys"].items():
+        assert checkpoint.metadata[key] == pytest.approx(expected), key
 
 
 def test_sharded_checkpoint(tmp_path):

@@ -28,6 +28,18 @@ TENSORS: Names = {
     "self_attn.o_norm": "ssm_norm",
     "self_attn.A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: np.exp(log).reshape(-1, 1))},
 }
+SPELLINGS = {
+    "model_max_length": "max_position_embeddings",
+    "linear_head_dim": "head_dim",
+    "moe_renormalize": "norm_topk_prob",
+    "num_expert_group": "n_group",
+    "num_experts_per_token": "num_experts_per_tok",
+}
+
+
+def complete(s: Settings) -> Settings:
+    """transformers saves some settings under other names than the published checkpoints have."""
+    return s.but(**{usual: s.values[other] for other, usual in SPELLINGS.items() if other in s})
 
 
 def attends(layer: int, s: Settings) -> bool:
@@ -57,10 +69,11 @@ def keys(s: Settings) -> Keys:
         "kda.safe_gate": True,
         "kda.gate_lower_bound": s.real("kda_lower_bound"),
         "expert_shared_count": s.count("num_shared_experts", default=1),
-        "expert_shared_feed_forward_length": s.count("moe_shared_expert_intermediate_size"),
+        "expert_shared_feed_forward_length": s.count("moe_shared_expert_intermediate_size", default=None),
         "swiglu_clamp_exp": limits(s, "expert_swiglu_limit_list"),
         "swiglu_clamp_shexp": limits(s, "share_expert_swiglu_limit_list"),
     }
 
 
-FAMILIES = [Family("bailingmoe3", ("BailingMoeV3ForCausalLM",), keys, TENSORS, rename=rename)]
+CLASSES = ("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
+FAMILIES = [Family("bailingmoe3", CLASSES, keys, TENSORS, complete, rename)]
