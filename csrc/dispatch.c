@@ -1,0 +1,64 @@
+/* Which instruction sets this CPU and its system can run, and their kernel tables. */
+#include <string.h>
+
+#include "kernels.h"
+
+#define KERNEL_FILES(each, isa)                                                                                        \
+    each(isa, floats, pm_format, kernels->formats)                                                                     \
+    each(isa, small_blocks, pm_format, kernels->formats)                                                               \
+    each(isa, k_quants, pm_format, kernels->formats)                                                                   \
+    each(isa, rows, pm_row_kernels, &kernels->rows)                                                                    \
+    each(isa, attention, pm_attention_kernels, &kernels->attention)                                                    \
+    each(isa, cache, pm_attention_kernels, &kernels->attention)                                                        \
+    each(isa, recurrent, pm_recurrent_kernels, &kernels->recurrent)
+
+static bool has_scalar(void) { return true; }
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+#define ISAS(each) each(scalar) each(avx2) each(avx2_vnni) each(avx512) each(avx512_vnni)
+
+/* The compiler's checks also ask whether the system saves the registers. */
+static bool has_avx2(void) {
+    unsigned a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+}
+
+static bool has_avx2_vnni(void) {
+    unsigned a, b, c, d;
+    return has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1u << 4);
+}
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+static bool has_avx512_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
+#else
+#define ISAS(each) each(scalar)
+#endif
+
+#define DECLARE_FILE(isa, file, table, part) void pm_install_##file##_##isa(table *);
+#define INSTALL_FILE(isa, file, table, part) pm_install_##file##_##isa(part);
+#define DEFINE_INSTALLER(isa)                                                                                          \
+    KERNEL_FILES(DECLARE_FILE, isa)                                                                                    \
+    static void install_##isa(pm_kernels *kernels) { KERNEL_FILES(INSTALL_FILE, isa) }
+ISAS(DEFINE_INSTALLER)
+
+#define LIST_ISA(isa) {#isa, has_##isa, install_##isa},
+static const struct {
+    const char *name;
+    bool (*supported)(void);
+    void (*install)(pm_kernels *);
+} isas[] = {ISAS(LIST_ISA){NULL, NULL, NULL}};
+
+const char *pm_isa_name(int isa) { return isas[isa].name; }
+bool pm_isa_supported(int isa) { return isas[isa].supported(); }
+
+void pm_isa_install(int isa, pm_kernels *kernels) {
+    memset(kernels, 0, sizeof *kernels);
+    isas[isa].install(kernels);
+}

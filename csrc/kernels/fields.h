@@ -1,0 +1,40 @@
+/* Picking fields out of blocks, for unpacking routines. Every vector has a row in each lane. */
+#pragma once
+
+#include "simd/simd.h"
+
+#define EACH_BYTE(value) (0x01010101u * (value))
+
+/* `count` bits from bit `first` of every byte, moved to bit `to`. */
+INLINE vu byte_bits(vu words, int first, int count, int to) {
+    return (first >= to ? words >> (first - to) : words << (to - first)) & EACH_BYTE(((1u << count) - 1) << to);
+}
+
+INLINE vf unsigned_byte(vu words, int byte) { return to_floats((vi)(words >> 8 * byte & 0xff)); }
+INLINE vf signed_byte(vu words, int byte) { return to_floats((vi)(words << (24 - 8 * byte)) >> 24); }
+
+/* 32 bytes of each row. */
+INLINE void load_wide_rows(const uint8_t *first, size_t stride, vu words[8]) {
+    load_rows(first, stride, words);
+    load_rows(first + 16, stride, words + 4);
+}
+
+/* 16 bytes that hold weights 0 to 15 in their low nibbles and 16 to 31 in their high ones. */
+INLINE void load_nibbles(const uint8_t *first, size_t stride, vu codes[8]) {
+    vu packed[4];
+    load_rows(first, stride, packed);
+    UNROLLED for (int j = 0; j < 4; j++) {
+        codes[j] = byte_bits(packed[j], 0, 4, 0);
+        codes[j + 4] = byte_bits(packed[j], 4, 4, 0);
+    }
+}
+
+/* One byte of each lane, in all four of its bytes. */
+INLINE vu repeat_byte(vu words, int byte) {
+    return shuffle_bytes(words, (vu)(lane_numbers() & 3) * EACH_BYTE(4) + EACH_BYTE((unsigned)byte));
+}
+
+/* Replace 4-bit codes by their entries in a table of 16 bytes. */
+INLINE void look_up(vu codes[8], const void *table) {
+    UNROLLED for (int j = 0; j < 8; j++) codes[j] = shuffle_bytes(repeat_table(table), codes[j]);
+}

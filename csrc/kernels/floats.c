@@ -1,0 +1,78 @@
+/* Float weights times F32 activations: tiles of dot products along the row, with nothing packed. */
+#include "kernels/products.h"
+#include "simd/simd.h"
+
+typedef enum { F32, F16, BF16 } float_kind;
+
+INLINE size_t bytes_of(float_kind kind) { return kind == F32 ? 4 : 2; }
+
+INLINE vf load_weights(const uint8_t *from, float_kind kind, int count) {
+    uint8_t padded[sizeof(vf)] = {0};
+    if (count < LANES) from = memcpy(padded, from, (size_t)count * bytes_of(kind));
+    return kind == F32 ? load(from) : kind == F16 ? load_f16(from) : load_bf16(from);
+}
+
+INLINE void add_columns(vf sums[][FLOAT_ROWS], const uint8_t *const *rows, const void *const *inputs, int column,
+                        int count, int tokens, float_kind kind) {
+    vf weights[FLOAT_ROWS];
+    UNROLLED for (int r = 0; r < FLOAT_ROWS; r++)
+        weights[r] = load_weights(rows[r] + (size_t)column * bytes_of(kind), kind, count);
+    UNROLLED for (int t = 0; t < tokens; t++) {
+        const vf x = load_some((const float *)inputs[t] + column, count);
+        UNROLLED for (int r = 0; r < FLOAT_ROWS; r++) sums[t][r] = fused(weights[r], x, sums[t][r]);
+    }
+}
+
+INLINE void multiply_tile(const pm_product *product, int row, int token, int tokens, float_kind kind) {
+    const uint8_t *rows[FLOAT_ROWS]; /* past the end, the last row again */
+    UNROLLED for (int r = 0; r < FLOAT_ROWS; r++)
+        rows[r] = product->weights + (size_t)at_most(row + r, product->rows - 1) * product->stride;
+    /* The first tokens fetch the rows that follow; later ones fetch what is already there. */
+    const bool last = row + FLOAT_ROWS >= product->rows;
+    uintptr_t ahead = (uintptr_t)rows[0];
+    if (token == 0) ahead = !last ? ahead + FLOAT_ROWS * product->stride : product->next ? (uintptr_t)product->next : ahead;
+
+    vf sums[FLOAT_TOKENS][FLOAT_ROWS] = {0};
+    const size_t step_bytes = FLOAT_ROWS * LANES * bytes_of(kind);
+    int column = 0;
+    ROLLED for (; column + LANES <= product->columns; column += LANES, ahead += step_bytes) {
+        UNROLLED for (size_t at = 0; at < step_bytes; at += CACHE_LINE) prefetch(ahead + at);
+        add_columns(sums, rows, product->inputs + token, column, LANES, tokens, kind);
+    }
+    if (column < product->columns)
+        add_columns(sums, rows, product->inputs + token, column, product->columns - column, tokens, kind);
+    UNROLLED for (int t = 0; t < tokens; t++)
+        UNROLLED for (int r = 0; r < FLOAT_ROWS; r++)
+            product->sums[(token + t) * PM_PANEL_ROWS + row + r] = sum_lanes(sums[t][r]);
+}
+
+INLINE void multiply_rows(const pm_product *product, int token, int tokens, float_kind kind) {
+    ROLLED for (int row = 0; row < product->rows; row += FLOAT_ROWS) multiply_tile(product, row, token, tokens, kind);
+}
+
+INLINE void multiply(const pm_product *product, float_kind kind) {
+    int token = 0;
+    for (; token + FLOAT_TOKENS <= product->tokens; token += FLOAT_TOKENS) multiply_rows(product, token, FLOAT_TOKENS, kind);
+    for (; token + 2 <= product->tokens; token += 2) multiply_rows(product, token, 2, kind);
+    if (token < product->tokens) multiply_rows(product, token, 1, kind);
+}
+
+INLINE void dequantize(const uint8_t *weights, float *values, size_t count, float_kind kind) {
+    for (size_t at = 0; at < count; at += LANES) {
+        const int some = count - at < LANES ? (int)(count - at) : LANES;
+        store_some(values + at, load_weights(weights + at * bytes_of(kind), kind, some), some);
+    }
+}
+
+#define FLOAT_FORMAT(kind)                                                                                             \
+    static void multiply_##kind(const pm_product *product) { multiply(product, kind); }                                \
+    static void dequantize_##kind(const uint8_t *from, float *to, size_t count) { dequantize(from, to, count, kind); }
+FLOAT_FORMAT(F32)
+FLOAT_FORMAT(F16)
+FLOAT_FORMAT(BF16)
+
+void PER_ISA(pm_install_floats)(pm_format formats[PM_FORMAT_LIMIT]) {
+    formats[0] = (pm_format){1, 4, multiply_F32, dequantize_F32};
+    formats[1] = (pm_format){1, 2, multiply_F16, dequantize_F16};
+    formats[30] = (pm_format){1, 2, multiply_BF16, dequantize_BF16};
+}

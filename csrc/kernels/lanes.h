@@ -1,0 +1,290 @@
+/* The one matrix kernel for integer formats, with a weight row in each vector lane.
+ *
+ * A weight is `scale * (code - zero) + offset`. A format supplies only an `unpack` function, which hands each group
+ * of 32 weights in a block of LANES rows to `emit`, in order. For one token, `emit` multiplies at once. For more,
+ * it fills a panel in the first-level cache, which tiles then multiply. Both round alike, run by run:
+ *
+ *     total = fused(fused(offset, sum of x, dot(code - zero, x) * scale), scale of x, total) */
+#pragma once
+
+#include "kernels/products.h"
+#include "simd/simd.h"
+
+typedef enum { PLAIN, ZEROED, OFFSET } code_bias;
+
+/* What a format's codes are like. Always a compile-time constant. */
+typedef struct {
+    int block, block_bytes;
+    int bits;     /* codes are below 2^bits; 8 means signed bytes */
+    int zero;     /* 0 or a power of two */
+    bool offsets; /* never together with a zero */
+    int runs;     /* scales in a group: 1 or 2 */
+} code_layout;
+
+typedef struct {
+    vu codes[8]; /* codes[j] holds weights 4j to 4j + 3 of each row */
+    vf scale[2], offset[2];
+} code_group;
+
+enum {
+    TILE_ROWS = TILE_VECTORS * LANES,
+    PANEL_GROUPS = 16, /* 512 columns: at most 24 KB unpacked */
+    UNPACK_COST = 2,   /* unpacking takes about as long as multiplying this many tokens */
+};
+
+/* Weights are fetched a few lines at a time in address order: LANES strided rows defeat the hardware. */
+typedef struct {
+    uintptr_t next, end;
+    int pace; /* lines for each group */
+} fetcher;
+
+INLINE void fetch_some(fetcher *ahead) {
+    if (ahead->next >= ahead->end) return;
+    ROLLED for (int line = 0; line < ahead->pace; line++, ahead->next += CACHE_LINE) prefetch(ahead->next);
+}
+
+typedef struct {
+    code_group groups[PANEL_GROUPS][TILE_VECTORS];
+    vu zero_shift;
+} code_panel;
+
+typedef struct {
+    code_layout layout;
+    bool direct;
+    fetcher ahead;
+    const pm_block *input; /* direct: the token's next block, and the rows' totals */
+    vf total;
+    code_group *unpacked; /* otherwise: the next group of a panel */
+} code_sink;
+
+INLINE int zero_of(code_layout layout) { return layout.bits == 8 ? SIGNED_ZERO : layout.zero; }
+INLINE code_bias bias_of(code_layout layout) { return layout.offsets ? OFFSET : zero_of(layout) ? ZEROED : PLAIN; }
+INLINE vu zero_shift(code_layout layout) { return (vu)splat_int(__builtin_ctz((unsigned)at_least(zero_of(layout), 1))); }
+
+INLINE vi minus_run_sum(const pm_block *x, int runs, int run) {
+    if (runs == 1) return splat_int(x->minus_sum);
+    return run == 0 ? splat_int(x->minus_first) : splat_int(x->minus_sum) - splat_int(x->minus_first);
+}
+
+/* Add one group of `vectors` x `tokens` to the totals. Every loop here unrolls, so that the sums are registers. */
+INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf totals[][TILE_VECTORS], vu shift,
+                           int vectors, int tokens, int bits, code_bias bias, int runs) {
+    const int steps = 8 / runs, stretch = dot_steps(bits) ? at_most(dot_steps(bits), steps) : steps;
+    UNROLLED for (int run = 0; run < runs; run++) {
+        vi sums[TILE_TOKENS][TILE_VECTORS];
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            vi seed = bias == ZEROED ? (vi)((vu)minus_run_sum(x[t], runs, run) << shift) : (vi){0};
+            UNROLLED for (int v = 0; v < vectors; v++) sums[t][v] = seed;
+        }
+        UNROLLED for (int first = run * steps; first < (run + 1) * steps; first += stretch) {
+            vi partial[TILE_TOKENS][TILE_VECTORS];
+            UNROLLED for (int t = 0; t < tokens; t++)
+                UNROLLED for (int v = 0; v < vectors; v++) partial[t][v] = dot_steps(bits) ? (vi){0} : sums[t][v];
+            UNROLLED for (int step = first; step < first + stretch; step++)
+                UNROLLED for (int t = 0; t < tokens; t++)
+                    UNROLLED for (int v = 0; v < vectors; v++)
+                        partial[t][v] = dot(partial[t][v], group[v].codes[step], x[t]->codes, step, bits);
+            UNROLLED for (int t = 0; t < tokens; t++)
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    sums[t][v] = dot_steps(bits) ? sums[t][v] + widen(partial[t][v], bits) : partial[t][v];
+        }
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            vf input_sum = runs == 1 ? splat(x[t]->sum) : to_floats(-minus_run_sum(x[t], runs, run));
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                vf term = to_floats(sums[t][v]) * group[v].scale[run];
+                if (bias == OFFSET) term = fused(group[v].offset[run], input_sum, term);
+                totals[t][v] = fused(term, splat(x[t]->scale), totals[t][v]);
+            }
+        }
+    }
+}
+
+INLINE void emit(code_sink *sink, code_group *group) {
+    const code_layout layout = sink->layout;
+    if (layout.bits == 8) UNROLLED for (int j = 0; j < 8; j++) group->codes[j] = signed_codes(group->codes[j]);
+    if (sink->direct) {
+        const int bytes = LANES * layout.block_bytes * PM_GROUP / layout.block;
+        UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE) prefetch(sink->ahead.next + (unsigned)at);
+        sink->ahead.next += (unsigned)bytes;
+        vf totals[1][TILE_VECTORS] = {{sink->total}};
+        multiply_group(group, &sink->input, totals, zero_shift(layout), 1, 1, layout.bits, bias_of(layout), layout.runs);
+        sink->total = totals[0][0];
+        sink->input++;
+        return;
+    }
+    fetch_some(&sink->ahead);
+    UNROLLED for (int j = 0; j < 8; j++) sink->unpacked->codes[j] = group->codes[j];
+    UNROLLED for (int run = 0; run < layout.runs; run++) {
+        sink->unpacked->scale[run] = group->scale[run];
+        if (layout.offsets) sink->unpacked->offset[run] = group->offset[run];
+    }
+    sink->unpacked += TILE_VECTORS;
+}
+
+/* A panel's groups times a few tokens. */
+typedef struct {
+    const code_panel *panel;
+    int groups, first_group; /* the panel's extent, and its place in the row */
+    const void *const *inputs;
+    float *sums;
+    fetcher ahead;
+} tile_work;
+
+INLINE void multiply_tile(tile_work *work, int tokens, int bits, code_bias bias, int runs) {
+    vf totals[TILE_TOKENS][TILE_VECTORS];
+    const pm_block *rows[TILE_TOKENS];
+    UNROLLED for (int t = 0; t < tokens; t++) {
+        rows[t] = (const pm_block *)work->inputs[t] + work->first_group;
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            totals[t][v] = work->first_group ? load(work->sums + t * PM_PANEL_ROWS + v * LANES) : (vf){0};
+    }
+    const code_panel *panel = work->panel;
+    fetcher ahead = work->ahead;
+    ROLLED for (int g = 0, groups = work->groups; g < groups; g++) {
+        const pm_block *x[TILE_TOKENS];
+        UNROLLED for (int t = 0; t < tokens; t++) x[t] = rows[t] + g;
+        fetch_some(&ahead);
+        multiply_group(panel->groups[g], x, totals, panel->zero_shift, TILE_VECTORS, tokens, bits, bias, runs);
+    }
+    work->ahead.next = ahead.next;
+    UNROLLED for (int t = 0; t < tokens; t++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) store(work->sums + t * PM_PANEL_ROWS + v * LANES, totals[t][v]);
+}
+
+typedef void tile_function(tile_work *work, int tokens);
+
+INLINE void multiply_any_tile(tile_work *work, int tokens, int bits, code_bias bias, int runs) {
+#define TILE_OF(count) if (count <= TILE_TOKENS && tokens == count) multiply_tile(work, count, bits, bias, runs);
+    TILE_OF(1) else TILE_OF(2) else TILE_OF(3) else TILE_OF(4) else TILE_OF(5) else TILE_OF(6)
+#undef TILE_OF
+}
+
+/* Formats with like codes share a tile, and the compiler drops the tiles that none uses. */
+#define TILES_BY_BITS(each, bias, runs) \
+    each(4, bias, runs) each(5, bias, runs) each(6, bias, runs) each(7, bias, runs) each(8, bias, runs)
+#define ALL_TILES(each)                                                                                                \
+    TILES_BY_BITS(each, PLAIN, 1) TILES_BY_BITS(each, ZEROED, 1) TILES_BY_BITS(each, OFFSET, 1)                        \
+    TILES_BY_BITS(each, PLAIN, 2) TILES_BY_BITS(each, ZEROED, 2) TILES_BY_BITS(each, OFFSET, 2)
+
+#define DEFINE_TILE(bits, bias, runs)                                                                                  \
+    static __attribute__((unused)) void tile_##bits##_##bias##_##runs(tile_work *work, int tokens) {                   \
+        multiply_any_tile(work, tokens, bits, bias, runs);                                                             \
+    }
+ALL_TILES(DEFINE_TILE)
+
+INLINE tile_function *tile_for(code_layout layout) {
+    const int width = dot_steps(layout.bits) ? at_least(layout.bits, 4) : 4;
+#define MATCH_TILE(bits, bias, count) \
+    if (width == bits && bias_of(layout) == bias && layout.runs == count) return tile_##bits##_##bias##_##count;
+    ALL_TILES(MATCH_TILE)
+    return NULL;
+}
+
+/* Unpack some blocks of LANES rows into one of a panel's vectors. */
+typedef void fill_function(const uint8_t *rows, size_t stride, int blocks, code_group *groups, fetcher *ahead);
+
+/* As `fill`, for fewer rows than lanes: the others are zero. No format takes two bytes for a weight. */
+static void fill_ragged(fill_function *fill, const uint8_t *rows, size_t stride, int count, int blocks,
+                        int block_bytes, code_group *groups) {
+    uint8_t padded[LANES * PANEL_GROUPS * PM_GROUP * 2];
+    const size_t bytes = (size_t)blocks * (size_t)block_bytes;
+    memset(padded, 0, LANES * bytes);
+    for (int row = 0; row < count; row++) memcpy(padded + (size_t)row * bytes, rows + (size_t)row * stride, bytes);
+    fill(padded, bytes, blocks, groups, &(fetcher){0});
+}
+
+static void multiply_by_panels(const pm_product *product, code_layout layout, fill_function *fill, tile_function *tile) {
+    code_panel panel;
+    panel.zero_shift = zero_shift(layout);
+    const int block_groups = layout.block / PM_GROUP, groups = product->columns / PM_GROUP;
+    const int tiles = (product->tokens + TILE_TOKENS - 1) / TILE_TOKENS;
+
+    /* The next panel's lines are shared between unpacking and tiles by the time that each takes. */
+    const int group_lines = (TILE_ROWS * layout.block_bytes / block_groups + CACHE_LINE - 1) / CACHE_LINE;
+    const int fill_pace = group_lines * UNPACK_COST / (product->tokens + UNPACK_COST) / TILE_VECTORS;
+    const int tile_pace = (group_lines - fill_pace * TILE_VECTORS + tiles - 1) / tiles;
+    tile_work work = {.panel = &panel, .ahead.next = (uintptr_t)product->next};
+    if (product->next) work.ahead.end = work.ahead.next + (size_t)product->rows * product->stride;
+
+    for (int row = 0; row < product->rows; row += TILE_ROWS)
+        for (work.first_group = 0; work.first_group < groups; work.first_group += PANEL_GROUPS) {
+            work.groups = at_most(PANEL_GROUPS, groups - work.first_group);
+            work.ahead.pace = fill_pace;
+            const uint8_t *columns = product->weights + work.first_group / block_groups * layout.block_bytes;
+            for (int v = 0; v < TILE_VECTORS; v++) {
+                const int count = product->rows - row - v * LANES, blocks = work.groups / block_groups;
+                const uint8_t *rows = count > 0 ? columns + (size_t)(row + v * LANES) * product->stride : columns;
+                if (count >= LANES) fill(rows, product->stride, blocks, &panel.groups[0][v], &work.ahead);
+                else fill_ragged(fill, rows, product->stride, count, blocks, layout.block_bytes, &panel.groups[0][v]);
+            }
+            work.ahead.pace = tile_pace;
+            /* Tiles of even size: a last tile of one token would wait on its own sums. */
+            for (int done = 0, left = tiles; left; left--) {
+                const int tokens = (product->tokens - done + left - 1) / left;
+                work.inputs = product->inputs + done;
+                work.sums = product->sums + done * PM_PANEL_ROWS + row;
+                tile(&work, tokens);
+                done += tokens;
+            }
+        }
+}
+
+/* Consecutive blocks stand in for rows, so the same unpacking serves. */
+static void dequantize_by_panels(const uint8_t *blocks, float *values, size_t count, code_layout layout,
+                                 fill_function *fill) {
+    code_group groups[8][TILE_VECTORS] = {0};
+    const size_t bytes = (size_t)layout.block_bytes, block = (size_t)layout.block;
+    for (size_t left = count / block; left; ) {
+        const int rows = left < LANES ? (int)left : LANES;
+        if (rows == LANES) fill(blocks, bytes, 1, groups[0], &(fetcher){0});
+        else fill_ragged(fill, blocks, bytes, rows, 1, layout.block_bytes, groups[0]);
+        for (int g = 0; g < layout.block / PM_GROUP; g++) {
+            const code_group *group = groups[g];
+            uint32_t codes[LANES][8];
+            for (int j = 0; j < 8; j++) {
+                const vu centred = (vu)((vb)group->codes[j] - (uint8_t)zero_of(layout));
+                for (int row = 0; row < LANES; row++) codes[row][j] = centred[row];
+            }
+            for (int row = 0; row < rows; row++)
+                for (int at = 0; at < PM_GROUP; at += LANES) {
+                    const int run = at * layout.runs / PM_GROUP;
+                    vf weights = to_floats(load_i8((const int8_t *)codes[row] + at)) * group->scale[run][row];
+                    if (layout.offsets) weights += group->offset[run][row];
+                    store(values + (size_t)row * block + g * PM_GROUP + at, weights);
+                }
+        }
+        blocks += (size_t)rows * bytes, values += (size_t)rows * block, left -= (size_t)rows;
+    }
+}
+
+/* Make `format_NAME` from `unpack_NAME(const uint8_t *block, size_t stride, code_sink *sink)` and a code_layout. */
+#define LANE_FORMAT(name, ...)                                                                                         \
+    INLINE code_layout layout_##name(void) { return (code_layout){__VA_ARGS__}; }                                      \
+    static void fill_##name(const uint8_t *rows, size_t stride, int blocks, code_group *groups, fetcher *ahead) {      \
+        code_sink sink = {.layout = layout_##name(), .ahead = *ahead, .unpacked = groups};                             \
+        ROLLED for (int b = 0; b < blocks; b++) unpack_##name(rows + b * sink.layout.block_bytes, stride, &sink);      \
+        ahead->next = sink.ahead.next;                                                                                 \
+    }                                                                                                                  \
+    static void multiply_##name(const pm_product *product) {                                                           \
+        if (product->tokens > 1 || product->rows % LANES) {                                                            \
+            multiply_by_panels(product, layout_##name(), fill_##name, tile_for(layout_##name()));                      \
+            return;                                                                                                    \
+        }                                                                                                              \
+        code_sink sink = {.layout = layout_##name(), .direct = true};                                                  \
+        sink.ahead.next = (uintptr_t)(product->next ? product->next : product->weights);                               \
+        const size_t stride = product->stride;                                                                         \
+        const int blocks = product->columns / sink.layout.block;                                                       \
+        ROLLED for (int row = 0; row < product->rows; row += LANES) {                                                  \
+            const uint8_t *rows = product->weights + (size_t)row * stride;                                             \
+            sink.input = product->inputs[0];                                                                           \
+            sink.total = (vf){0};                                                                                      \
+            ROLLED for (int b = 0; b < blocks; b++) unpack_##name(rows + b * sink.layout.block_bytes, stride, &sink);  \
+            store(product->sums + row, sink.total);                                                                    \
+        }                                                                                                              \
+    }                                                                                                                  \
+    static void dequantize_##name(const uint8_t *blocks, float *values, size_t count) {                                \
+        dequantize_by_panels(blocks, values, count, layout_##name(), fill_##name);                                     \
+    }                                                                                                                  \
+    INLINE pm_format format_##name(void) {                                                                             \
+        return (pm_format){layout_##name().block, layout_##name().block_bytes, multiply_##name, dequantize_##name};    \
+    }

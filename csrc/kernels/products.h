@@ -1,0 +1,39 @@
+/* The contract of the matrix kernels. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PM_GROUP = 32,        /* activations that share a scale */
+    PM_PANEL_ROWS = 32,   /* weight rows in one product: one group of the next product's input */
+    PM_FORMAT_LIMIT = 64, /* above every GGML type id */
+};
+
+/* 32 activations, each `scale * codes[i]`. Integer formats of every kind multiply these. */
+typedef struct {
+    int8_t codes[PM_GROUP]; /* -127 to 127 */
+    float scale;
+    float sum;           /* of the codes */
+    int32_t minus_sum;   /* the same, negated: times a format's zero, it starts an integer sum */
+    int32_t minus_first; /* likewise for the first 16 codes */
+} pm_block;
+
+/* One panel of weights times some tokens. A token's result does not depend on the other tokens or rows.
+ * Nothing outside the rows is read, and no alignment is assumed of them. */
+typedef struct {
+    const uint8_t *weights;    /* [rows][stride] */
+    const uint8_t *next;       /* a like panel to prefetch, or NULL */
+    size_t stride;             /* bytes */
+    int rows;                  /* 1 to PM_PANEL_ROWS */
+    int columns;               /* whole blocks */
+    int tokens;
+    const void *const *inputs; /* per token: pm_block for integer formats, float for float formats */
+    float *sums;               /* [tokens][PM_PANEL_ROWS]; entries past `rows` hold anything */
+} pm_product;
+
+typedef struct {
+    int block, block_bytes; /* a block of 1 marks a float format, and 0 a format without kernels */
+    void (*multiply)(const pm_product *product);
+    void (*dequantize)(const uint8_t *blocks, float *values, size_t count);
+} pm_format;

@@ -1,0 +1,85 @@
+/* Formats whose blocks hold 32 weights. */
+#include "kernels/fields.h"
+#include "kernels/lanes.h"
+
+/* F16 scale, 16 bytes of nibbles. */
+INLINE void unpack_q4_0(const uint8_t *block, size_t stride, code_sink *sink) {
+    vu head[4];
+    load_rows(block, stride, head);
+    code_group group = {.scale = {low_halves(head[0])}};
+    load_nibbles(block + 2, stride, group.codes);
+    emit(sink, &group);
+}
+LANE_FORMAT(q4_0, .block = 32, .block_bytes = 18, .bits = 4, .zero = 8, .runs = 1)
+
+/* F16 scale, F16 offset, 16 bytes of nibbles. */
+INLINE void unpack_q4_1(const uint8_t *block, size_t stride, code_sink *sink) {
+    vu head[4];
+    load_rows(block, stride, head);
+    code_group group = {.scale = {low_halves(head[0])}, .offset = {low_halves(head[0] >> 16)}};
+    load_nibbles(block + 4, stride, group.codes);
+    emit(sink, &group);
+}
+LANE_FORMAT(q4_1, .block = 32, .block_bytes = 20, .bits = 4, .offsets = true, .runs = 1)
+
+/* Bit i of the four bytes from `first` in `head` is the fifth bit of weight i. */
+INLINE void add_fifth_bits(vu codes[8], const vu head[2], int first) {
+    UNROLLED for (int j = 0; j < 8; j++) {
+        const int byte = first + j / 2;
+        codes[j] = add_where(codes[j], repeat_byte(head[byte / 4], byte % 4), 0x08040201u << j % 2 * 4, 16);
+    }
+}
+
+/* F16 scale, 32 fifth bits, 16 bytes of nibbles. */
+INLINE void unpack_q5_0(const uint8_t *block, size_t stride, code_sink *sink) {
+    vu head[4];
+    load_rows(block, stride, head);
+    code_group group = {.scale = {low_halves(head[0])}};
+    load_nibbles(block + 6, stride, group.codes);
+    add_fifth_bits(group.codes, head, 2);
+    emit(sink, &group);
+}
+LANE_FORMAT(q5_0, .block = 32, .block_bytes = 22, .bits = 5, .zero = 16, .runs = 1)
+
+/* F16 scale, F16 offset, 32 fifth bits, 16 bytes of nibbles. */
+INLINE void unpack_q5_1(const uint8_t *block, size_t stride, code_sink *sink) {
+    vu head[4];
+    load_rows(block, stride, head);
+    code_group group = {.scale = {low_halves(head[0])}, .offset = {low_halves(head[0] >> 16)}};
+    load_nibbles(block + 8, stride, group.codes);
+    add_fifth_bits(group.codes, head, 4);
+    emit(sink, &group);
+}
+LANE_FORMAT(q5_1, .block = 32, .block_bytes = 24, .bits = 5, .offsets = true, .runs = 1)
+
+/* F16 scale, 32 signed bytes. */
+INLINE void unpack_q8_0(const uint8_t *block, size_t stride, code_sink *sink) {
+    vu head[4];
+    load_rows(block, stride, head);
+    code_group group = {.scale = {low_halves(head[0])}};
+    load_wide_rows(block + 2, stride, group.codes);
+    emit(sink, &group);
+}
+LANE_FORMAT(q8_0, .block = 32, .block_bytes = 34, .bits = 8, .runs = 1)
+
+/* A byte e for the scale 2^(e - 127), then 16 bytes of E2M1 nibbles. The table holds twice their values, plus 16. */
+INLINE void unpack_mxfp4(const uint8_t *block, size_t stride, code_sink *sink) {
+    static const uint8_t doubled[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+    vu head[4];
+    load_rows(block, stride, head);
+    const vi exponent = (vi)(head[0] & 0xff);
+    code_group group = {.scale = {choose(exponent < 2, (vf)((exponent + 1) << 21), (vf)((vu)(exponent - 1) << 23))}};
+    load_nibbles(block + 1, stride, group.codes);
+    look_up(group.codes, doubled);
+    emit(sink, &group);
+}
+LANE_FORMAT(mxfp4, .block = 32, .block_bytes = 17, .bits = 5, .zero = 16, .runs = 1)
+
+void PER_ISA(pm_install_small_blocks)(pm_format formats[PM_FORMAT_LIMIT]) {
+    formats[2] = format_q4_0();
+    formats[3] = format_q4_1();
+    formats[6] = format_q5_0();
+    formats[7] = format_q5_1();
+    formats[8] = format_q8_0();
+    formats[39] = format_mxfp4();
+}

@@ -1,0 +1,78 @@
+#include "ops/batches.h"
+
+enum {
+    INPUT_BYTES = 400000, /* a batch's inputs stay in the second-level cache beside two panels */
+    FEWEST_TOKENS = 48,   /* but unpacking must stay a small part of the work */
+};
+
+static size_t most_picks(const pm_op *op, int capacity) { return (size_t)capacity * (size_t)op->slots; }
+
+static size_t most_batches(const pm_op *op, int capacity) {
+    const size_t slices = (size_t)op->matrices[0].count;
+    return slices + (op->slots ? most_picks(op, capacity) : slices * (size_t)capacity) / FEWEST_TOKENS;
+}
+
+size_t pm_batch_workspace(const pm_op *op, int capacity) {
+    return sizeof(batch_list) + most_batches(op, capacity) * sizeof(batch) +
+           (2 * most_picks(op, capacity) + (size_t)op->matrices[0].count + 1) * sizeof(int32_t);
+}
+
+/* Sort picks by expert, keeping tokens in order. Expert e's picks end at ends[e]. */
+static void sort_picks(const pm_op *op, const pm_worker *worker, const pm_value *value, int32_t *ends, int32_t *tokens,
+                       float *weights) {
+    const int experts = op->matrices[0].count, size = scope_size(op, worker->step);
+    const int32_t *scope = scope_of(op, worker->step);
+    memset(ends, 0, (size_t)(experts + 1) * sizeof *ends);
+    for (int i = 0; i < size; i++) {
+        const pm_routing *routing = row_of(worker, value, scope[i]);
+        for (int slot = 0; slot < routing->count; slot++) ends[routing->ids[slot] + 1]++;
+    }
+    for (int expert = 1; expert < experts; expert++) ends[expert] += ends[expert - 1];
+    for (int i = 0; i < size; i++) {
+        const pm_routing *routing = row_of(worker, value, scope[i]);
+        for (int slot = 0; slot < routing->count; slot++) {
+            const int pick = ends[routing->ids[slot]]++;
+            tokens[pick] = scope[i];
+            weights[pick] = weights_of(routing, op->slots)[slot];
+        }
+    }
+}
+
+static void add_batches(batch_list *list, int slice, int first, int count, int most) {
+    for (int left = pieces(count, most); left; left--) {
+        const int taken = pieces(count, left);
+        list->batches[list->count++] = (batch){slice, first, taken};
+        first += taken, count -= taken;
+    }
+}
+
+batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_value *routing) {
+    const pm_matrix *matrix = op->matrices;
+    const int size = scope_size(op, worker->step);
+    const bool floats = worker->kernels->formats[matrix->format].block == 1;
+    const size_t input_bytes = floats ? matrix->columns * sizeof(float) : matrix->columns / PM_GROUP * sizeof(pm_block);
+    const int most = min_int(BATCH_TOKENS, max_int(FEWEST_TOKENS, (int)(INPUT_BYTES / input_bytes)));
+
+    batch_list *list = workspace_of(op, worker);
+    *list = (batch_list){.panels = pieces(matrix->rows, PM_PANEL_ROWS), .batches = (batch *)(list + 1)};
+    if (op->slots == 0) {
+        list->tokens = scope_of(op, worker->step);
+        for (int slice = 0; slice < matrix->count; slice++) add_batches(list, slice, 0, size, most);
+        return list;
+    }
+    int32_t *ends = (int32_t *)(list->batches + most_batches(op, size)), *tokens = ends + matrix->count + 1;
+    float *weights = (float *)(tokens + most_picks(op, size));
+    sort_picks(op, worker, routing, ends, tokens, weights);
+    list->tokens = tokens, list->weights = weights;
+    for (int expert = 0, first = 0; expert < matrix->count; first = ends[expert++])
+        if (ends[expert] > first && matrix->slices[expert]) add_batches(list, expert, first, ends[expert] - first, most);
+    return list;
+}
+
+int pm_cut_panels(batch_list *list, const pm_worker *worker, int units, int fewest_items, int most_panels) {
+    const int64_t share = (int64_t)units * list->panels / (worker->threads * fewest_items);
+    list->batch_items = pieces(list->panels, share < 1 ? 1 : share > most_panels ? most_panels : (int)share);
+    list->item_panels = pieces(list->panels, list->batch_items);
+    list->batch_items = pieces(list->panels, list->item_panels);
+    return units * list->batch_items;
+}

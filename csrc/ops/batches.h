@@ -1,0 +1,46 @@
+/* Cutting a matrix product into batches (one slice of the weights and the tokens that meet it), and those into items. */
+#pragma once
+
+#include "ops/ops.h"
+
+enum { BATCH_TOKENS = 192 }; /* the most; unpacking is then a hundredth of the work */
+
+typedef struct {
+    int slice, first, count; /* picks [first, first + count) */
+} batch;
+
+/* The start of a product's workspace. A pick is a token meeting a slice. With a routing, picks are sorted by
+ * expert, whether or not the expert is here, so `glu` and `down` agree on them. */
+typedef struct {
+    int count;
+    int panels, item_panels, batch_items; /* of a slice; in an item; items that cover a slice */
+    batch *batches;
+    const int32_t *tokens; /* [picks] */
+    const float *weights;  /* [picks], or NULL without a routing */
+} batch_list;
+
+size_t pm_batch_workspace(const pm_op *op, int capacity);
+
+/* `routing` may be absent: then every slice meets every token. Batches are in ascending order of slice. */
+batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_value *routing);
+
+/* Choose the panels in an item, so that `units` times a slice's items keep every thread busy. Returns the items. */
+int pm_cut_panels(batch_list *list, const pm_worker *worker, int units, int fewest_items, int most_panels);
+
+static inline const uint8_t *panel_of(const pm_matrix *matrix, int slice, int panel) {
+    return matrix->slices[slice] + (size_t)panel * PM_PANEL_ROWS * matrix->stride;
+}
+
+static inline pm_extent panel_extent(const pm_matrix *matrix, int slice, int panel) {
+    return (pm_extent){panel_of(matrix, slice, panel), (size_t)min_int(PM_PANEL_ROWS, matrix->rows - panel * PM_PANEL_ROWS) * matrix->stride};
+}
+
+/* Multiply one panel by a batch's inputs, into `sums`. */
+static inline pm_sums multiply_panel(const pm_worker *worker, const pm_matrix *matrix, batch b, int panel,
+                                     const void *const *inputs, float *sums, const uint8_t *next) {
+    const int row = panel * PM_PANEL_ROWS, rows = min_int(PM_PANEL_ROWS, matrix->rows - row);
+    worker->kernels->formats[matrix->format].multiply(
+        &(pm_product){panel_of(matrix, b.slice, panel), next, matrix->stride, rows, matrix->columns, b.count, inputs, sums});
+    return (pm_sums){sums, matrix->bias ? matrix->bias + (size_t)b.slice * matrix->rows + row : NULL,
+                     matrix->scales ? matrix->scales[b.slice] : 1, rows, b.count};
+}

@@ -1,0 +1,116 @@
+/* From a router's logits to the experts that a token runs, and their weights.
+ * Operands: `width` logits, and an optional selection bias. Ties go to the lower id. */
+#include <math.h>
+
+#include "ops/ops.h"
+
+typedef struct {
+    float *scores, *ranks, *worth; /* [experts] each; a rank of minus infinity is out of the running */
+    int32_t *order;
+} room;
+
+static size_t scratch(const pm_op *op) { return (size_t)op->width * 4 * sizeof(float); }
+
+/* The ids of the `most` largest values that are above minus infinity, largest first. Returns how many. */
+static int select_largest(const float *values, int count, int most, int32_t *order) {
+    int found = 0;
+    float bar = -INFINITY;
+    for (int id = 0; id < count; id++) {
+        if (!(values[id] > bar)) continue;
+        int place = found < most ? found++ : most - 1;
+        for (; place > 0 && values[order[place - 1]] < values[id]; place--) order[place] = order[place - 1];
+        order[place] = id;
+        if (found == most) bar = values[order[most - 1]];
+    }
+    return found;
+}
+
+static void keep_best_groups(const pm_op *op, const room *r) {
+    const int groups = op->route.groups, size = op->width / groups;
+    for (int group = 0; group < groups; group++) {
+        const float *ranks = r->ranks + group * size;
+        const int found = select_largest(ranks, size, op->route.groups_by_maximum ? 1 : 2, r->order);
+        r->worth[group] = found == 0 ? -INFINITY : ranks[r->order[0]] + (found > 1 ? ranks[r->order[1]] : 0);
+    }
+    const int kept = select_largest(r->worth, groups, op->route.groups_used, r->order);
+    for (int place = 0; place < kept; place++) r->worth[r->order[place]] = INFINITY;
+    for (int group = 0; group < groups; group++)
+        if (r->worth[group] != INFINITY)
+            for (int id = group * size; id < (group + 1) * size; id++) r->ranks[id] = -INFINITY;
+}
+
+static void score_and_rank(const pm_op *op, const pm_worker *worker, const float *logits, const float *bias,
+                           const float *preference, const room *r) {
+    const pm_row_kernels *rows = &worker->kernels->rows;
+    const int experts = op->width;
+    for (int id = 0; id < experts; id++) r->ranks[id] = preference && preference[id] == -INFINITY ? -INFINITY : logits[id];
+    if (op->route.sigmoid) {
+        rows->apply(PM_SIGMOID, r->ranks, r->scores, experts);
+    } else {
+        float largest = -INFINITY, total = 0;
+        for (int id = 0; id < experts; id++) largest = r->ranks[id] > largest ? r->ranks[id] : largest;
+        for (int id = 0; id < experts; id++) r->scores[id] = r->ranks[id] - largest;
+        rows->apply(PM_EXP, r->scores, r->scores, experts);
+        for (int id = 0; id < experts; id++) total += r->scores[id];
+        rows->scale(r->scores, 1 / total, r->scores, experts);
+    }
+    /* Where they give the same order, logits rank: they survive scores that round to 0 or 1. */
+    if (bias) rows->add(r->scores, bias, r->ranks, experts);
+    else if (op->route.groups > 1) memcpy(r->ranks, r->scores, (size_t)experts * sizeof(float));
+    if (preference) rows->add(r->ranks, preference, r->ranks, experts);
+    if (op->route.groups > 1) keep_best_groups(op, r);
+}
+
+typedef struct {
+    float sum, squares;
+} totals;
+
+static totals add_up(const float *scores, const int32_t *ids, int count) {
+    totals found = {0, 0};
+    for (int place = 0; place < count; place++) found.sum += scores[ids[place]], found.squares += scores[ids[place]] * scores[ids[place]];
+    return found;
+}
+
+static float divisor(const pm_op *op, totals of) { return op->route.renormalize ? of.sum + 1e-20f : 1; }
+
+static void route(const pm_op *op, const pm_worker *worker, int token) {
+    const pm_step *step = worker->step;
+    const pm_policy *policy = sequence_of(step, token)->policies + op->layer;
+    const int32_t *forced = step->forced ? step->forced + ((size_t)op->layer * step->tokens + token) * op->slots : NULL;
+    if (forced && forced[0] < 0) forced = NULL;
+    pm_routing *routing = row_of(worker, &op->out, token);
+    routing->count = 0;
+    if (policy->count == 0 && !forced) return;
+
+    const float *logits = row_of(worker, &op->in[0], token);
+    int broken = 0;
+    for (int id = 0; id < op->width; id++) broken |= !(fabsf(logits[id]) < INFINITY);
+    if (broken) {
+        for (int known = atomic_load(worker->bad_router); op->layer < known;)
+            atomic_compare_exchange_weak(worker->bad_router, &known, op->layer);
+        return;
+    }
+    float *floats = worker->scratch;
+    const room r = {floats, floats + op->width, floats + 2 * op->width, (int32_t *)(floats + 3 * op->width)};
+    score_and_rank(op, worker, logits, row_of(worker, &op->in[1], token), policy->preference, &r);
+
+    /* Floors and rescaling are stated in the weights that the trained count gives. */
+    const bool compares = policy->rescale || policy->floor > 0;
+    const int ranked = select_largest(r.ranks, op->width, max_int(max_int(policy->count, 1), compares ? op->route.trained : 0), r.order);
+    const totals trained = add_up(r.scores, r.order, min_int(ranked, op->route.trained));
+    int count = 0;
+    if (forced) {
+        for (; count < op->slots && forced[count] >= 0; count++) routing->ids[count] = forced[count];
+    } else {
+        const float least = policy->floor * divisor(op, trained);
+        for (int place = 0; place < min_int(ranked, policy->count); place++)
+            if (place == 0 || r.scores[r.order[place]] >= least) routing->ids[count++] = r.order[place];
+    }
+    const totals kept = add_up(r.scores, routing->ids, count);
+    float factor = op->route.scale * policy->gain / divisor(op, policy->rescale ? trained : kept);
+    if (policy->rescale && kept.squares > 0) factor *= sqrtf(trained.squares / kept.squares);
+    for (int place = 0; place < count; place++) weights_of(routing, op->slots)[place] = r.scores[routing->ids[place]] * factor;
+    routing->count = count;
+}
+
+const pm_op_class pm_route = {.row = route, .scratch = scratch};

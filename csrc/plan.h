@@ -1,0 +1,125 @@
+/* What Python hands to the runtime: a plan of ops, and a step of tokens to put through it.
+ * Python checks every shape when it records an op and every index before a step. C trusts both. */
+#pragma once
+
+#include "kernels.h"
+
+typedef enum {
+    PM_CONSTANT, /* the offset is an address; 0 means that there is no such operand */
+    PM_ARENA,    /* a row for each token of the step */
+    PM_LOCAL,    /* one row for each thread, for values that never leave a row chain */
+    PM_OUTPUT,   /* a row for each wanted token */
+} pm_space;
+
+/* A token's row is cut into heads, `step` bytes apart. A stride or step of 0 repeats the same numbers. */
+typedef struct {
+    size_t offset, stride, step;
+    pm_space space;
+} pm_value;
+
+/* One or more matrices of one shape: a layer's experts, or one for each head. */
+typedef struct {
+    const uint8_t *const *slices; /* [count]; Python may change them between runs, and NULL means "not here" */
+    const float *scales;          /* [count] or NULL: a factor on the product */
+    const float *bias;            /* [count][rows] or NULL */
+    size_t stride;
+    int format, count, rows, columns;
+} pm_matrix;
+
+/* Operands are named in each op's file under ops/. */
+typedef enum {
+    /* Row ops see one token. A chain of them runs while the row is in the first-level cache. */
+    PM_EMBED, PM_NORM, PM_ADD, PM_MULTIPLY, PM_SCALE, PM_APPLY, PM_JOIN, PM_QUANTIZE,
+    PM_ANGLES, PM_ROPE, PM_TEMPERATURE, PM_ROUTE, PM_STORE,
+    /* Wide ops are cut into items for the threads. */
+    PM_MATMUL, PM_GLU, PM_DOWN, PM_ATTEND, PM_CONV, PM_SCAN,
+} pm_op_kind;
+
+typedef struct { float divisor, epsilon; } pm_norm_options;
+typedef struct { int first_width; } pm_join_options;
+typedef struct { pm_function function; } pm_apply_options;
+typedef struct { int start, pairs; bool adjacent; float magnitude; } pm_rope_options;
+typedef struct { float strength, length; int shift; bool power; } pm_temperature_options;
+typedef struct { float cap; } pm_matmul_options;
+typedef struct { pm_activation activation; float limit; bool quantized, weights_input; } pm_expert_options;
+
+typedef struct {
+    int trained, groups, groups_used;
+    bool sigmoid, groups_by_maximum, renormalize;
+    float scale;
+} pm_route_options;
+
+typedef struct {
+    pm_cache_shape shape;
+    size_t offset; /* of this layer's first head in a page */
+    int group;     /* which of a sequence's page tables */
+    int kv_heads, window;
+    bool chunked;
+    float scale;
+} pm_cache_options;
+
+typedef struct {
+    size_t offset; /* in a sequence's recurrent state */
+    int taps, key_heads, key_width;
+    bool corrects, decay_per_key, keys_alternate;
+} pm_state_options;
+
+enum { PM_OPERANDS = 5 };
+
+typedef struct {
+    pm_op_kind kind;
+    bool tail; /* runs only for wanted tokens */
+    int layer, heads, width;
+    int slots; /* the most experts that a token's routing can name */
+    pm_value in[PM_OPERANDS], out;
+    size_t workspace; /* in the arena: what a wide op's threads share during its stage */
+    pm_matrix matrices[2];
+    union {
+        pm_norm_options norm;
+        pm_join_options join;
+        pm_apply_options apply;
+        pm_rope_options rope;
+        pm_temperature_options temperature;
+        pm_matmul_options matmul;
+        pm_expert_options expert;
+        pm_route_options route;
+        pm_cache_options cache;
+        pm_state_options state;
+    };
+} pm_op;
+
+/* One token's routing: `count`, then `slots` expert ids, best first, then as many float weights. */
+typedef struct {
+    int32_t count, ids[];
+} pm_routing;
+
+/* How one sequence routes in one layer. */
+typedef struct {
+    int32_t count, rescale;
+    float floor, gain;
+    const float *preference; /* [experts] or NULL: added to the ranking; minus infinity removes the expert */
+} pm_policy;
+
+typedef struct {
+    const pm_policy *policies; /* [layers] */
+    uint8_t *const *pages;     /* [position / PM_SPAN][page_groups] */
+    /* A step reads one copy of the recurrent state and writes another, so an abandoned step harms nothing. */
+    const char *state_before;
+    char *state_after;
+} pm_sequence;
+
+/* A sequence's tokens are adjacent, at consecutive positions. */
+typedef struct {
+    int tokens, wanted_count, page_groups;
+    const int32_t *ids, *positions, *owners; /* [tokens]; an owner is an index into `sequences` */
+    const int32_t *everyone, *wanted;        /* token numbers, ascending: all, and those whose output is wanted */
+    const int32_t *output_rows;              /* [tokens]: the place in `wanted`, or -1 */
+    const pm_sequence *sequences;
+    const int32_t *forced; /* [layers][tokens][slots] or NULL: experts to run, ended by -1; none means route */
+    float *output;
+    bool keep_sums; /* `down` adds to what an earlier run of its stage left, with other experts present */
+} pm_step;
+
+/* The bytes of arena that a wide op needs for up to `capacity` tokens, and the scratch that any op needs per thread. */
+size_t pm_op_workspace(const pm_op *op, int capacity);
+size_t pm_op_scratch(const pm_op *op);
