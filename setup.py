@@ -1,7 +1,8 @@
-"""Build the Cython modules. Each instruction set's kernels get their own flags; nothing else gets any."""
+"""Build the Cython modules. Kernel files are compiled once for each instruction set; nothing else gets such flags."""
 
 import os
-import platform
+import sysconfig
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
@@ -12,37 +13,48 @@ from setuptools.command.build_ext import build_ext
 
 # Contraction is off so that results depend on the source alone, not on what the compiler chose to fuse.
 C_FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
-WARNINGS = ["-Wall", "-Wextra"]
+# Python's own flags make signed overflow wrap, which costs address arithmetic in every loop.
+OWN_FLAGS = ["-Wall", "-Wextra", "-fno-wrapv"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86_FLAGS = {
     "avx2": AVX2,
-    "avx2_vnni": [*AVX2, "-mavxvnni"],
+    "avx2_vnni": [*AVX2, "-DPM_AVX_VNNI"],
     "avx512": AVX512,
     "avx512_vnni": [*AVX512, "-mavx512vnni"],
 }
-ISA_FLAGS = {"scalar": [], **{"x86_64": X86_FLAGS}.get(platform.machine(), {})}
+MACHINE = sysconfig.get_platform().rsplit("-", 1)[-1]
+ISA_FLAGS = {"scalar": ["-DPM_PORTABLE"], **{"x86_64": X86_FLAGS}.get(MACHINE, {})}
 
 MODULES = {
-    "_kernels": ["csrc/dispatch.c", *(f"csrc/isa/{name}.c" for name in ISA_FLAGS)],
-    "_runtime": ["csrc/pool.c", "csrc/run.c", "csrc/platform.c", *sorted(glob("csrc/ops/*.c"))],
+    "_kernels": ["csrc/dispatch.c", *sorted(glob("csrc/kernels/*.c"))],
+    "_runtime": ["csrc/pool.c", "csrc/run.c", *sorted(glob("csrc/ops/*.c"))],
     "_quantize": sorted(glob("csrc/quantize/*.c")),
 }
+
+
+def variants(source: str) -> dict[str, list[str]]:
+    """The flags for each copy of a source file, by the folder that its object goes in."""
+    if Path(source).parent.name == "kernels":
+        return {isa: [*OWN_FLAGS, *flags, f"-DPM_ISA={isa}"] for isa, flags in ISA_FLAGS.items()}
+    return {"": OWN_FLAGS if source.startswith("csrc") else []}
 
 
 class ParallelBuild(build_ext):
     """Compile each file with its own flags, on every core."""
 
     def build_extensions(self) -> None:
-        compile_files = self.compiler.compile
+        compile_files: Callable[..., list[str]] = self.compiler.compile
 
-        def compile_apart(sources: list[str], extra_postargs: list[str], **options: object) -> list[str]:
-            def compile_one(source: str) -> str:
-                own = WARNINGS + ISA_FLAGS.get(Path(source).stem, []) if source.startswith("csrc") else []
-                return compile_files([source], extra_postargs=extra_postargs + own, **options)[0]
+        def compile_apart(sources: list[str], output_dir: str, extra_postargs: list[str], **rest: object) -> list[str]:
+            def compile_one(job: tuple[str, str, list[str]]) -> str:
+                source, folder, flags = job
+                to = os.path.join(output_dir, folder)
+                return compile_files([source], output_dir=to, extra_postargs=extra_postargs + flags, **rest)[0]
 
+            jobs = [(source, *variant) for source in sources for variant in variants(source).items()]
             with ThreadPoolExecutor(os.cpu_count()) as workers:
-                return list(workers.map(compile_one, sources))
+                return list(workers.map(compile_one, jobs))
 
         self.compiler.compile = compile_apart
         super().build_extensions()
@@ -59,7 +71,6 @@ extensions = [
         libraries=["m"],
     )
     for name, sources in MODULES.items()
-    if os.path.exists(f"pymoe/{name}.pyx")
 ]
 setup(
     ext_modules=cythonize(extensions, build_dir="build", compiler_directives={"language_level": 3}),

@@ -14,12 +14,12 @@ static size_t most_batches(const pm_op *op, int capacity) {
 
 size_t pm_batch_workspace(const pm_op *op, int capacity) {
     return sizeof(batch_list) + most_batches(op, capacity) * sizeof(batch) +
-           (2 * most_picks(op, capacity) + (size_t)op->matrices[0].count + 1) * sizeof(int32_t);
+           (3 * most_picks(op, capacity) + (size_t)op->matrices[0].count + 1) * sizeof(int32_t);
 }
 
 /* Sort picks by expert, keeping tokens in order. Expert e's picks end at ends[e]. */
 static void sort_picks(const pm_op *op, const pm_worker *worker, const pm_value *value, int32_t *ends, int32_t *tokens,
-                       float *weights) {
+                       batch_list *list) {
     const int experts = op->matrices[0].count, size = scope_size(op, worker->step);
     const int32_t *scope = scope_of(op, worker->step);
     memset(ends, 0, (size_t)(experts + 1) * sizeof *ends);
@@ -33,7 +33,8 @@ static void sort_picks(const pm_op *op, const pm_worker *worker, const pm_value 
         for (int slot = 0; slot < routing->count; slot++) {
             const int pick = ends[routing->ids[slot]]++;
             tokens[pick] = scope[i];
-            weights[pick] = weights_of(routing, op->slots)[slot];
+            list->slots[pick] = slot;
+            list->weights[pick] = weights_of(routing, op->slots)[slot];
         }
     }
 }
@@ -61,9 +62,10 @@ batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_v
         return list;
     }
     int32_t *ends = (int32_t *)(list->batches + most_batches(op, size)), *tokens = ends + matrix->count + 1;
-    float *weights = (float *)(tokens + most_picks(op, size));
-    sort_picks(op, worker, routing, ends, tokens, weights);
-    list->tokens = tokens, list->weights = weights;
+    list->tokens = tokens;
+    list->slots = tokens + most_picks(op, size);
+    list->weights = (float *)(list->slots + most_picks(op, size));
+    sort_picks(op, worker, routing, ends, tokens, list);
     for (int expert = 0, first = 0; expert < matrix->count; first = ends[expert++])
         if (ends[expert] > first && matrix->slices[expert]) add_batches(list, expert, first, ends[expert] - first, most);
     return list;

@@ -16,7 +16,8 @@ typedef struct {
     int panels, item_panels, batch_items; /* of a slice; in an item; items that cover a slice */
     batch *batches;
     const int32_t *tokens; /* [picks] */
-    const float *weights;  /* [picks], or NULL without a routing */
+    int32_t *slots;        /* [picks], with a routing only: the place in it, and the weight there */
+    float *weights;
 } batch_list;
 
 size_t pm_batch_workspace(const pm_op *op, int capacity);

@@ -37,15 +37,16 @@ static pm_extent first_panel(const pm_op *op, const pm_worker *worker, int item)
     return panel_extent(op->matrices, mine.batch.slice, mine.begin);
 }
 
-/* Operand: x. With several slices, each multiplies one head of x into one head of the output. */
+/* Operands: x, and third an optional routing. With one, each pick's product is the head of the output for its slot.
+ * Without, each slice multiplies one head of x into one head of the output. */
 static void matmul(const pm_op *op, const pm_worker *worker, int item, const uint8_t *next) {
     const batch_list *list = workspace_of(op, worker);
     const share mine = share_of(list, item);
     const batch b = mine.batch;
     room *r = worker->scratch;
     for (int t = 0; t < b.count; t++) {
-        r->inputs[0][t] = head_of(worker, &op->in[0], list->tokens[b.first + t], b.slice);
-        r->targets[t] = head_of(worker, &op->out, list->tokens[b.first + t], b.slice);
+        r->inputs[0][t] = head_of(worker, &op->in[0], list->tokens[b.first + t], op->slots ? 0 : b.slice);
+        r->targets[t] = head_of(worker, &op->out, list->tokens[b.first + t], op->slots ? list->slots[b.first + t] : b.slice);
     }
     for (int panel = mine.begin; panel < mine.end; panel++) {
         const uint8_t *after = panel + 1 < mine.end ? panel_of(op->matrices, b.slice, panel + 1) : next;

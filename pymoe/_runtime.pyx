@@ -1,0 +1,181 @@
+"""The border to the C runtime. Addresses arrive as integers: callers keep what they point at alive."""
+
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport int32_t, uint8_t, uintptr_t
+from posix.unistd cimport getpid
+
+from pymoe._kernels cimport Kernels
+from pymoe._plan cimport *
+
+SPAN, HEAD_LIMIT, ROOM_HEAD, BLOCK_BYTES = PM_SPAN, PM_HEAD_LIMIT, PM_ROOM_HEAD, sizeof(pm_block)
+
+# In the order of the C enumerations.
+cdef tuple KINDS = ("embed", "norm", "add", "multiply", "scale", "apply", "join", "quantize", "angles", "rope",
+                    "temperature", "route", "store", "matmul", "glu", "down", "attend", "conv", "scan")
+cdef tuple SPACES = ("constant", "arena", "local", "output")
+cdef tuple FUNCTIONS = ("silu", "gelu", "sigmoid", "softplus", "exp")
+cdef tuple ACTIVATIONS = ("swiglu", "geglu", "shifted_glu", "squared_relu")
+cdef tuple CACHE_TYPES = ("i16", "f16", "q8_0", "keys")
+
+
+cdef void *allocate(size_t count, size_t size) except NULL:
+    cdef void *memory = PyMem_Calloc(count + 1, size)
+    if not memory:
+        raise MemoryError()
+    return memory
+
+
+cdef pm_cache_shape cache_shape(tuple shape):
+    return pm_cache_shape(shape[0], shape[1], CACHE_TYPES.index(shape[2]), CACHE_TYPES.index(shape[3]))
+
+
+cdef pm_value value_at(place):
+    return pm_value(place[1], place[2], place[3], SPACES.index(place[0]))
+
+
+def span_bytes(tuple shape):
+    cdef pm_cache_shape converted = cache_shape(shape)
+    return pm_span_bytes(&converted)
+
+
+def state_stride(int value_width):
+    return pm_state_stride(value_width)
+
+
+cdef class Op:
+    cdef pm_op op
+
+    def __cinit__(self, str kind, dict options, list matrices, int layer, int heads, int width, int slots, bint tail):
+        self.op.kind, self.op.tail, self.op.layer = KINDS.index(kind), tail, layer
+        self.op.heads, self.op.width, self.op.slots = heads, width, slots
+        cdef uintptr_t slices, scales, bias
+        for index, (slices, scales, bias, stride, format, count, rows, columns) in enumerate(matrices[:2]):
+            self.op.matrices[index] = pm_matrix(
+                <const uint8_t *const *>slices, <float *>scales, <float *>bias, stride, format, count, rows, columns)
+        if kind == "norm":
+            self.op.norm = options
+        elif kind == "join":
+            self.op.join.first_width = options["first_width"]
+        elif kind == "apply":
+            self.op.apply.function = FUNCTIONS.index(options["function"])
+        elif kind in ("angles", "rope"):
+            self.op.rope = options
+        elif kind == "temperature":
+            self.op.temperature = options
+        elif kind == "matmul":
+            self.op.matmul.cap = options["cap"]
+        elif kind in ("glu", "down"):
+            self.op.expert = {**options, "activation": ACTIVATIONS.index(options["activation"])}
+        elif kind == "route":
+            self.op.route = options
+        elif kind in ("store", "attend"):
+            self.op.cache = {**options, "shape": cache_shape(options["shape"])}
+        elif kind in ("conv", "scan"):
+            self.op.state = options
+
+    def workspace_bytes(self, int capacity):
+        return pm_op_workspace(&self.op, capacity)
+
+    def scratch_bytes(self):
+        return pm_op_scratch(&self.op)
+
+    def place(self, list operands, out, size_t workspace):
+        for index, place in enumerate(operands[:PM_OPERANDS]):
+            self.op.operands[index] = value_at(place)
+        self.op.out, self.op.workspace = value_at(out), workspace
+
+
+cdef class Step:
+    cdef pm_step step
+    cdef int32_t *numbers
+    cdef pm_sequence *sequences
+
+    def __cinit__(self, list pieces, int page_groups, uintptr_t output, uintptr_t forced):
+        cdef int tokens = 0, token = 0, owner, start, wanted, count, index
+        cdef uintptr_t policies, pages, before, after
+        for piece in pieces:
+            tokens += len(piece[0])
+        self.numbers = <int32_t *>allocate(6 * <size_t>tokens, sizeof(int32_t))
+        self.sequences = <pm_sequence *>allocate(len(pieces), sizeof(pm_sequence))
+        cdef int32_t *column[6]
+        for index in range(6):
+            column[index] = self.numbers + index * <size_t>tokens
+        self.step = pm_step(tokens, 0, page_groups, column[0], column[1], column[2], column[3], column[4], column[5],
+                            self.sequences, <int32_t *>forced, <float *>output, False)
+        for owner, (ids, start, wanted, policies, pages, before, after) in enumerate(pieces):
+            self.sequences[owner] = pm_sequence(<pm_policy *>policies, <uint8_t *const *>pages, <char *>before, <char *>after)
+            count = len(ids)
+            for index in range(count):
+                column[0][token], column[1][token], column[2][token], column[3][token] = ids[index], start + index, owner, token
+                column[5][token] = -1
+                if index >= count - wanted:
+                    column[4][self.step.wanted_count], column[5][token] = token, self.step.wanted_count
+                    self.step.wanted_count += 1
+                token += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.numbers)
+        PyMem_Free(self.sequences)
+
+
+cdef class Pool:
+    cdef pm_pool *pool
+    cdef int process
+    cdef readonly int threads
+
+    def __cinit__(self, int threads, int cores):
+        self.threads, self.process = threads, getpid()
+        self.pool = pm_pool_create(threads, cores)
+        if not self.pool:
+            raise MemoryError(f"cannot start {threads} threads")
+
+    def __dealloc__(self):
+        # A forked child has a copy of the pool but none of its threads.
+        if self.pool and self.process == getpid():
+            pm_pool_destroy(self.pool)
+
+
+cdef class Program:
+    cdef pm_program program
+    cdef Kernels kernels
+    cdef int stage_count
+
+    def __cinit__(self, Kernels kernels, list stages, uintptr_t arena, uintptr_t rooms, size_t room_bytes,
+                  size_t local_bytes, int threads):
+        self.kernels, self.stage_count = kernels, len(stages)
+        self.program = pm_program(&kernels.table, NULL, NULL, NULL, <char *>arena, <char *>rooms, room_bytes, local_bytes, threads)
+        cdef size_t count = sum([len(stage) for stage in stages])
+        cdef pm_op *ops = <pm_op *>allocate(count, sizeof(pm_op))
+        self.program.ops = ops
+        self.program.item_ends = <int *>allocate(count, sizeof(int))
+        self.program.stages = <pm_stage *>allocate(len(stages), sizeof(pm_stage))
+        cdef Op op
+        count = 0
+        for index, stage in enumerate(stages):
+            self.program.stages[index] = pm_stage(count, len(stage), 0, 0, 0)
+            for op in stage:
+                ops[count] = op.op
+                count += 1
+
+    def __dealloc__(self):
+        PyMem_Free(<void *>self.program.ops)
+        PyMem_Free(self.program.item_ends)
+        PyMem_Free(self.program.stages)
+
+    def run(self, Pool pool not None, Step step not None, int start, int stop, bint keep_sums):
+        if pool.threads != self.program.threads or not 0 <= start <= stop <= self.stage_count:
+            raise ValueError("the pool or the stages are not this program's")
+        cdef pm_progress progress
+        step.step.keep_sums = keep_sums
+        with nogil:
+            progress = pm_run(&self.program, pool.pool, &step.step, start, stop)
+        return progress.stage, None if progress.bad_router == PM_NO_LAYER else progress.bad_router
+
+    def take_timings(self):
+        cdef pm_stage *stage
+        timings = []
+        for index in range(self.stage_count):
+            stage = self.program.stages + <int>index
+            timings.append((stage.nanoseconds, stage.serial_nanoseconds, stage.barriers))
+            stage.nanoseconds = stage.serial_nanoseconds = stage.barriers = 0
+        return timings

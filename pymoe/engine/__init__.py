@@ -1,0 +1,1 @@
+"""Running a graph: programs, caches, schedules and sampling."""

@@ -1,0 +1,78 @@
+"""Where each layer keeps its keys, values and recurrent state in a sequence's memory."""
+
+from typing import Any
+
+from pymoe import _runtime
+from pymoe.errors import InputError, ModelError
+from pymoe.graph.functions import Window
+from pymoe.graph.placement import whole_lines
+from pymoe.graph.values import Graph, Op
+
+CACHE_TYPES = ("i16", "f16", "q8_0")
+PAGE_POSITIONS = _runtime.SPAN
+MAX_STATE_BYTES = 1 << 34
+
+_STATE_DEFAULTS = dict.fromkeys(("taps", "key_heads", "key_width", "corrects", "decay_per_key", "keys_alternate"), 0)
+
+
+class CacheLayout:
+    """Layers with the same window form a group, and one page holds PAGE_POSITIONS positions of a whole group."""
+
+    def __init__(self, graph: Graph, key_type: str = "i16", value_type: str = "i16") -> None:
+        for name in (key_type, value_type):
+            if name not in CACHE_TYPES:
+                raise InputError(f"the cache type is {name!r}; expected one of {', '.join(CACHE_TYPES)}")
+        self.types = key_type, value_type
+        self.windows: list[Window] = []
+        self.page_bytes: list[int] = []
+        self.state_bytes = 0
+        self._options: dict[Op, dict[str, Any]] = {}
+        for op in graph.ops:
+            if op.kind == "store":
+                self._add_cache(op)
+            elif op.kind == "attend" and op.after:
+                self._options[op] = self._options[op.after] | op.options
+            elif op.kind in ("conv", "scan"):
+                self._add_state(op)
+
+    def options(self, op: Op) -> dict[str, Any]:
+        """An op's options as the runtime takes them."""
+        return self._options.get(op, op.options)
+
+    def bytes_for(self, positions: int) -> int:
+        """The memory of a sequence of that length, between steps."""
+        last = -(-positions // PAGE_POSITIONS)
+        pages = [last - window.first_seen(positions) // PAGE_POSITIONS for window in self.windows]
+        return self.state_bytes + sum(count * size for count, size in zip(pages, self.page_bytes, strict=True))
+
+    def _add_cache(self, op: Op) -> None:
+        window, heads, widths = op.options["window"], op.options["kv_heads"], op.options["widths"]
+        if max(widths) > _runtime.HEAD_LIMIT:
+            raise ModelError(f"layer {op.layer} has heads of {max(widths)} values; the limit is {_runtime.HEAD_LIMIT}")
+        key_type, value_type = self.types
+        if op.options["in_keys"]:  # one copy serves as both, so it cannot lie in either product's tiles
+            key_type, value_type = "f16" if key_type == "i16" else key_type, "keys"
+        if window not in self.windows:
+            self.windows.append(window)
+            self.page_bytes.append(0)
+        group, shape = self.windows.index(window), (*widths, key_type, value_type)
+        self._options[op] = {
+            "shape": shape,
+            "offset": self.page_bytes[group],
+            "group": group,
+            "kv_heads": heads,
+            "window": window.size,
+            "chunked": window.chunked,
+            "scale": 1,
+        }
+        self.page_bytes[group] += heads * _runtime.span_bytes(shape)
+
+    def _add_state(self, op: Op) -> None:
+        self._options[op] = _STATE_DEFAULTS | op.options | {"offset": self.state_bytes}
+        if op.kind == "conv":
+            floats = (op.options["taps"] - 1) * op.width
+        else:
+            floats = op.heads * op.options["key_width"] * _runtime.state_stride(op.width)
+        self.state_bytes += whole_lines(4 * max(floats, 1))
+        if self.state_bytes > MAX_STATE_BYTES:
+            raise ModelError(f"the recurrent state passes {MAX_STATE_BYTES >> 30} GB in layer {op.layer}")

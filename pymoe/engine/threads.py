@@ -1,0 +1,54 @@
+"""Pools of threads, shared by everything that asks for the same count, and locks that survive a fork."""
+
+import os
+import threading
+from weakref import WeakSet, WeakValueDictionary
+
+from pymoe import _runtime
+from pymoe.errors import InputError
+from pymoe.system import cpu_limit, default_threads
+
+MAX_THREADS = 1024
+
+
+class Guard:
+    """Holds a `lock` that a forked child gets unlocked: the thread that held it is not there to let go."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        _guards.add(self)
+
+
+class Workers:
+    """The threads start on first use and end with this object. They run one program at a time."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._pool: _runtime.Pool | None = None
+        self._guard = Guard()
+
+    def run(
+        self, program: _runtime.Program, step: _runtime.Step, start: int, stop: int, keep_sums: bool
+    ) -> tuple[int, int | None]:
+        with self._guard.lock:
+            self._pool = self._pool or _runtime.Pool(self.count, cpu_limit())
+            return program.run(self._pool, step, start, stop, keep_sums)
+
+
+def workers(threads: int | None = None) -> Workers:
+    count = default_threads() if threads is None else threads
+    if isinstance(count, bool) or not hasattr(count, "__index__") or not 1 <= count <= MAX_THREADS:
+        raise InputError(f"the number of threads is {threads!r}; expected 1 to {MAX_THREADS}")
+    return _workers.setdefault(int(count), Workers(int(count)))
+
+
+def _after_fork() -> None:
+    for guard in _guards:
+        guard.lock = threading.Lock()
+    for inherited in _workers.values():
+        inherited._pool = None
+
+
+_guards: WeakSet[Guard] = WeakSet()
+_workers: WeakValueDictionary[int, Workers] = WeakValueDictionary()
+os.register_at_fork(after_in_child=_after_fork)

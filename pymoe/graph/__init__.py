@@ -1,0 +1,1 @@
+"""A model as values and the ops between them. Nothing here computes."""

@@ -1,0 +1,199 @@
+"""Recording ops. Every size that C will trust is checked here."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from pymoe.graph.matrix import Matrix
+from pymoe.graph.values import Value
+
+Activation: TypeAlias = Literal["swiglu", "geglu", "shifted_glu", "squared_relu"]
+
+
+def apply(function: Literal["silu", "gelu", "sigmoid", "softplus", "exp"], x: Value) -> Value:
+    flat = x.heads(1) if x.contiguous else x
+    return x.graph.record("apply", (flat,), flat.head_count, flat.width, function=function).heads(x.head_count)
+
+
+def rms(x: Value, epsilon: float, weight: np.ndarray | None = None) -> Value:
+    """Normalise each head. The weight is one head's or all heads'."""
+    factors = None
+    if weight is not None:
+        if weight.size not in (x.width, x.size):
+            raise x.mismatch(f"a norm of {weight.size} weights meets heads of {x.width} values")
+        factors = x.graph.constant(weight.reshape(-1, x.width))
+        factors = factors if weight.size == x.size else factors.repeated(x.head_count)
+    return x.graph.record("norm", (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon)
+
+
+def unit_length(x: Value, epsilon: float) -> Value:
+    return x.graph.record("norm", (x, None), x.head_count, x.width, divisor=1, epsilon=epsilon)
+
+
+def join(first: Value, second: Value) -> Value:
+    """Each head of `first`, followed by that head of `second`."""
+    if first.head_count != second.head_count:
+        raise first.mismatch(f"{first.head_count} heads are joined to {second.head_count}")
+    width = first.width + second.width
+    return first.graph.record("join", (first, second), first.head_count, width, first_width=first.width)
+
+
+def input_for(matrix: Matrix, x: Value, heads: int = 1) -> Value:
+    """`x` in the form that the matrix multiplies. It is quantised once, however many matrices read it."""
+    if x.size != heads * matrix.columns:
+        raise x.mismatch(f"{matrix.name} takes {heads * matrix.columns} values, but is given {x.size}")
+    x = x.heads(heads)
+    if not matrix.quantized or x.op.holds == "blocks":
+        return x
+    key = ("quantize", x.op, x.head_count, x.width, x.offset, x.step)
+    if key not in x.graph.shared:
+        x.graph.shared[key] = x.graph.record("quantize", (x,), heads, x.width, holds="blocks")
+    return x.graph.shared[key]
+
+
+def matmul(matrix: Matrix, x: Value, cap: float = 0) -> Value:
+    """A matrix of several slices multiplies head by head."""
+    inputs = (input_for(matrix, x, matrix.count),)
+    return x.graph.record("matmul", inputs, matrix.count, matrix.rows, matrices=(matrix,), cap=cap)
+
+
+def picked_matmul(matrix: Matrix, x: Value, routing: Value, slots: int) -> Value:
+    """The product with each expert that the routing names, as one head for each of its `slots` slots."""
+    inputs = (input_for(matrix, x), None, routing)
+    return x.graph.record("matmul", inputs, slots, matrix.rows, matrices=(matrix,), routing=routing.op, cap=0)
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """down(activation(gate(x), up(x))): one network, or a layer's experts."""
+
+    up: Matrix
+    gate: Matrix | None
+    down: Matrix
+    activation: Activation = "swiglu"
+    limit: float = 0
+    #: The routing weight multiplies an expert's input instead of its output.
+    weights_input: bool = False
+
+    def __call__(self, x: Value, routing: Value | None = None) -> Value:
+        matrices = (self.up, self.gate) if self.gate else (self.up,)
+        for matrix in matrices:
+            if (matrix.count, matrix.rows) != (self.down.count, self.down.columns):
+                raise x.mismatch(f"{matrix.name} does not give what {self.down.name} takes")
+        if (self.gate is None) != (self.activation == "squared_relu") or (routing is None and self.down.count > 1):
+            raise x.mismatch(f"{self.up.name} lacks a gate or a router")
+        options = {
+            "activation": self.activation,
+            "limit": self.limit,
+            "quantized": self.down.quantized,
+            "weights_input": self.weights_input and routing is not None,
+            "routing": routing.op if routing else None,
+        }
+        inputs = (input_for(matrices[0], x), input_for(matrices[-1], x), routing)
+        holds = "blocks" if self.down.quantized else "floats"
+        hidden = x.graph.record("glu", inputs, 1, self.up.rows, matrices=matrices, holds=holds, **options)
+        if routing is None:
+            return matmul(self.down, hidden)
+        return x.graph.record("down", (hidden, routing), 1, self.down.rows, matrices=(self.down,), **options)
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Pair j turns by the position times `frequencies[j]`, and grows by `magnitude`."""
+
+    frequencies: tuple[float, ...]
+    adjacent: bool
+    magnitude: float = 1
+
+    def __call__(self, x: Value, start: int = 0) -> Value:
+        """Turn each head's values from `start` on."""
+        graph, pairs = x.graph, len(self.frequencies)
+        if start + 2 * pairs > x.width:
+            raise x.mismatch(f"RoPE turns {2 * pairs} values of a head of {x.width}")
+        if not pairs:
+            return x
+        options = {"start": start, "pairs": pairs, "adjacent": self.adjacent, "magnitude": self.magnitude}
+        if self not in graph.shared:
+            frequencies = graph.constant(np.array(self.frequencies), np.float64)
+            graph.shared[self] = graph.record("angles", (frequencies,), 1, 2 * pairs, **options)
+        return graph.record("rope", (x, graph.shared[self]), x.head_count, x.width, **options)
+
+
+def tempered(x: Value, strength: float, length: int, shift: int, power: bool = False) -> Value:
+    """`x` times 1 + strength * ln(1 + floor(n)), or with `power` (1 + n)^strength; n = (position + shift) / length."""
+    return x * x.graph.record("temperature", (), 1, 1, strength=strength, length=length, shift=shift, power=power)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The last `size` positions, or with `chunked` those in the same chunk of that size. A size of 0 sees all."""
+
+    size: int = 0
+    chunked: bool = False
+
+    def first_seen(self, position: int) -> int:
+        if not self.size:
+            return 0
+        return position // self.size * self.size if self.chunked else max(position - self.size + 1, 0)
+
+
+EVERYTHING = Window()
+
+
+def remember(keys: Value, values: Value | int, window: Window = EVERYTHING) -> Value:
+    """Put keys and values in the cache. A number says that the values are that much of the start of each key."""
+    in_keys = isinstance(values, int)
+    width, source = (values, keys) if isinstance(values, int) else (values.width, values)
+    if source.head_count != keys.head_count or not 0 < width <= source.width:
+        raise keys.mismatch("keys and values differ in their heads")
+    options = {"kv_heads": keys.head_count, "widths": (keys.width, width), "in_keys": in_keys, "window": window}
+    return keys.graph.record("store", (keys, source), 1, 0, **options)
+
+
+def attend(queries: Value, cache: Value, scale: float, sinks: np.ndarray | None = None) -> Value:
+    graph, heads = queries.graph, queries.head_count
+    kv_heads, (key_width, value_width) = cache.op.options["kv_heads"], cache.op.options["widths"]
+    if heads % kv_heads or queries.width != key_width:
+        raise queries.mismatch(f"{heads} query heads of {queries.width} meet {kv_heads} key heads of {key_width}")
+    if scale <= 0:
+        queries, scale = queries * scale, 1
+    inputs = (queries, None if sinks is None else graph.constant(sinks.reshape(heads, 1)))
+    return graph.record("attend", inputs, heads, value_width, after=cache.op, scale=scale)
+
+
+def convolve(x: Value, kernel: np.ndarray, bias: np.ndarray | None = None) -> Value:
+    """SiLU of a causal convolution along the sequence. `kernel` is [channels, taps], oldest tap first."""
+    graph, taps = x.graph, kernel.shape[1]
+    inputs = (
+        x.heads(1),
+        graph.constant(kernel.reshape(x.size, taps).T),
+        None if bias is None else graph.constant(bias),
+    )
+    return graph.record("conv", inputs, 1, x.size, taps=taps)
+
+
+def scan(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    decay: Value,
+    strength: Value,
+    *,
+    corrects: bool,
+    keys_alternate: bool = False,
+) -> Value:
+    """The recurrence of Mamba-2, or with `corrects` the delta rule. `decay` is per head, or per head and key value.
+
+    Value head i reads key head i // (heads per key head), or with `keys_alternate` i % (key heads).
+    """
+    heads = values.head_count
+    decay, strength = decay.heads(heads), strength.heads(heads)
+    alike = (queries.head_count, queries.width) == (keys.head_count, keys.width)
+    if not alike or heads % keys.head_count or decay.width not in (1, keys.width) or strength.width != 1:
+        raise values.mismatch(f"{heads} value heads meet {keys.head_count} key heads of {keys.width}")
+    options = {"key_heads": keys.head_count, "key_width": keys.width, "decay_per_key": decay.width > 1}
+    inputs = (queries, keys, values, decay, strength)
+    return values.graph.record(
+        "scan", inputs, heads, values.width, corrects=corrects, keys_alternate=keys_alternate, **options
+    )

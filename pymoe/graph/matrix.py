@@ -1,0 +1,59 @@
+"""Weights as the kernels reach them: through a table of addresses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymoe.files.formats import Format
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """One or more slices of one shape: a plain matrix, a layer's experts, or a matrix for each head."""
+
+    name: str
+    format: Format
+    #: Each is uint8 [rows, row bytes], with the same distance between rows.
+    slices: np.ndarray | Sequence[np.ndarray] = field(repr=False)
+    #: float32 [slices], a factor on the product, and float32 [slices, rows], added after it.
+    scales: np.ndarray | None = field(default=None, repr=False)
+    bias: np.ndarray | None = field(default=None, repr=False)
+
+    @property
+    def count(self) -> int:
+        return len(self.slices)
+
+    @cached_property
+    def rows(self) -> int:
+        return self.slices[0].shape[0]
+
+    @cached_property
+    def columns(self) -> int:
+        return self.slices[0].shape[1] // self.format.block_bytes * self.format.block
+
+    @property
+    def slice_bytes(self) -> int:
+        return self.slices[0].nbytes
+
+    @property
+    def quantized(self) -> bool:
+        return self.format.block > 1
+
+    @cached_property
+    def addresses(self) -> np.ndarray:
+        """Where each slice is. Whoever holds experts elsewhere rewrites these between runs; 0 means "not here"."""
+        if isinstance(self.slices, np.ndarray):
+            return (self.slices.ctypes.data + np.arange(self.count) * self.slices.strides[0]).astype(np.uintp)
+        return np.array([part.ctypes.data for part in self.slices], np.uintp)
+
+    def row_range(self, start: int, stop: int) -> "Matrix":
+        whole = self.slices
+        slices = whole[:, start:stop] if isinstance(whole, np.ndarray) else [part[start:stop] for part in whole]
+        bias = None if self.bias is None else np.ascontiguousarray(self.bias[:, start:stop])
+        return replace(self, slices=slices, bias=bias)
+
+    def times(self, factor: float) -> "Matrix":
+        scales = np.full(self.count, factor, np.float32) * (1 if self.scales is None else self.scales)
+        return replace(self, scales=scales, bias=None if self.bias is None else self.bias * np.float32(factor))

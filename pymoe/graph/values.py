@@ -1,0 +1,179 @@
+"""The graph, its ops, and values: views of what an op leaves for each token."""
+
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from pymoe.errors import ModelError
+from pymoe.graph.matrix import Matrix
+
+#: Cut into items for the threads. Every other op sees one token at a time.
+WIDE_KINDS = frozenset({"matmul", "glu", "down", "attend", "conv", "scan"})
+#: These change a sequence's cache or state, so they run for every token.
+REMEMBERING_KINDS = frozenset({"store", "conv", "scan"})
+
+#: Floats; int8 blocks for quantised weights to multiply; or a count, expert ids and their weights.
+Holding: TypeAlias = Literal["floats", "blocks", "routing"]
+Operand: TypeAlias = "Value | np.ndarray | float"
+
+
+@dataclass(eq=False)
+class Op:
+    """`kind` is one of the C runtime's, or "constant" (an array in `options`) or "input" (written by Python)."""
+
+    kind: str
+    inputs: tuple["Value | None", ...]
+    heads: int
+    width: int
+    options: dict[str, Any]
+    matrices: tuple[Matrix, ...] = ()
+    holds: Holding = "floats"
+    #: The routing that picks among the matrices' slices. The output of a routed "glu" has a row for each pick.
+    routing: "Op | None" = None
+    #: An op that must come first although its output is not read: the "store" before an "attend".
+    after: "Op | None" = None
+    layer: int | None = None
+
+    @property
+    def sources(self) -> list["Op"]:
+        return [value.op for value in self.inputs if value is not None] + ([self.after] if self.after else [])
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """One layer's routed experts."""
+
+    layer: int
+    route: Op
+    glu: Op
+    down: Op
+    #: The count in the file, and the largest that the router allows.
+    count: int
+    limit: int
+    #: int32 [vocabulary, count], where the token id fixes the experts.
+    fixed: np.ndarray | None = None
+
+    @property
+    def experts(self) -> int:
+        return self.down.matrices[0].count
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        """Up, gate if there is one, and down."""
+        return self.glu.matrices + self.down.matrices
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(matrix.slice_bytes for matrix in self.matrices)
+
+
+@dataclass(eq=False)
+class Graph:
+    ops: list[Op] = field(default_factory=list)
+    #: The values that can be tapped.
+    names: dict[str, "Value"] = field(default_factory=dict)
+    mixtures: dict[int, Mixture] = field(default_factory=dict)
+    #: The layer being recorded, and results that later ops may share.
+    layer: int | None = None
+    shared: dict[Any, "Value"] = field(default_factory=dict)
+
+    def record(self, kind: str, inputs: tuple["Value | None", ...], heads: int, width: int, **rest: Any) -> "Value":
+        """Keywords that are no field of `Op` are its options."""
+        fields = {name: rest.pop(name) for name in ("matrices", "holds", "routing", "after") if name in rest}
+        self.ops.append(Op(kind, inputs, heads, width, rest, layer=self.layer, **fields))
+        return Value(self, self.ops[-1], heads, width, 0, width)
+
+    def constant(self, array: np.ndarray | float, dtype: type = np.float32) -> "Value":
+        """The same for every token. A matrix has a row for each head."""
+        array = np.require(np.atleast_2d(array), dtype, ["C_CONTIGUOUS", "ALIGNED"])
+        return self.record("constant", (), array.shape[0], array.shape[1], array=array)
+
+    def input(self, width: int, holds: Holding = "floats") -> "Value":
+        return self.record("input", (), 1, width, holds=holds)
+
+
+@dataclass(frozen=True)
+class Value:
+    """For each token, `head_count` runs of `width` numbers, `step` apart, from `offset` in an op's output."""
+
+    graph: Graph = field(repr=False)
+    op: Op = field(repr=False)
+    head_count: int
+    width: int
+    offset: int
+    step: int
+
+    @property
+    def size(self) -> int:
+        return self.head_count * self.width
+
+    @property
+    def contiguous(self) -> bool:
+        return self.head_count == 1 or self.step == self.width
+
+    def named(self, name: str) -> "Value":
+        layer = self.graph.layer
+        self.graph.names[name if layer is None or name.startswith("blk.") else f"blk.{layer}.{name}"] = self
+        return self
+
+    def copy(self) -> "Value":
+        return self.graph.record("join", (self,), self.head_count, self.width, first_width=self.width)
+
+    def heads(self, count: int) -> "Value":
+        """The same numbers, cut into `count` heads."""
+        if count < 1 or self.size % count:
+            raise self.mismatch(f"{self.size} values do not divide into {count} heads")
+        if count == self.head_count:
+            return self
+        whole = self if self.contiguous else self.copy()
+        return replace(whole, head_count=count, width=self.size // count, step=self.size // count)
+
+    def head(self, index: int) -> "Value":
+        return replace(self, head_count=1, offset=self.offset + index * self.step, step=self.width)
+
+    def split(self, *widths: int) -> list["Value"]:
+        """Cut each head into parts."""
+        if sum(widths) != self.width or min(widths) < 1:
+            raise self.mismatch(f"{self.width} values do not divide into parts of {list(widths)}")
+        bounds = pairwise(accumulate(widths, initial=self.offset))
+        return [replace(self, offset=start, width=stop - start) for start, stop in bounds]
+
+    def repeated(self, heads: int) -> "Value":
+        """One head standing for many."""
+        return replace(self.heads(1), head_count=heads, step=0)
+
+    def mismatch(self, what: str) -> ModelError:
+        where = "" if self.graph.layer is None else f" in layer {self.graph.layer}"
+        return ModelError(f"the model's sizes do not fit together{where}: {what}")
+
+    def __add__(self, other: Operand) -> "Value":
+        return self._pair("add", self._lift(other))
+
+    def __mul__(self, other: Operand) -> "Value":
+        """By as many numbers, by one head's worth, by one for each head, or by one in all."""
+        if isinstance(other, int | float) and other == 1:
+            return self
+        factor = self._lift(other)
+        if factor.size == 1:
+            x = self.heads(1) if self.contiguous else self
+            return self.graph.record("scale", (x, factor.repeated(x.head_count)), x.head_count, x.width).heads(
+                self.head_count
+            )
+        if factor.width == 1 and factor.head_count == self.head_count:
+            return self.graph.record("scale", (self, factor), self.head_count, self.width)
+        return self._pair("multiply", factor)
+
+    def _lift(self, other: Operand) -> "Value":
+        return other if isinstance(other, Value) else self.graph.constant(other)
+
+    def _pair(self, kind: str, other: "Value") -> "Value":
+        if other.size == self.size:
+            heads = next((value.head_count for value in (self, other) if not value.contiguous), 1)
+            a, b = self.heads(heads), other.heads(heads)
+        elif other.size == self.width:
+            a, b = self, other.repeated(self.head_count)
+        else:
+            raise self.mismatch(f"{self.size} values meet {other.size}")
+        return self.graph.record(kind, (a, b), a.head_count, a.width).heads(self.head_count)

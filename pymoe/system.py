@@ -1,0 +1,114 @@
+"""What pymoe asks of the operating system. Everything particular to Linux is here, and is optional elsewhere."""
+
+import ctypes
+import mmap
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+_LINUX = sys.platform == "linux"
+_MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22
+_HUGE_PAGE = 2 << 20
+
+
+def usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def cpu_limit(root: Path = Path("/")) -> int:
+    """How many threads can run at once: the least of the affinity mask and the cgroup quotas, rounded down."""
+    limit = len(usable_cpus())
+    for folder in _cgroup_folders("cpu", root):
+        fields = _read(folder / "cpu.max").split() or [
+            _read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
+        if len(fields) == 2 and all(field.isdigit() and int(field) for field in fields):
+            limit = min(limit, int(fields[0]) // int(fields[1]))
+    return max(limit, 1)
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One for each physical core that the process may use: a core's second thread adds no bandwidth."""
+    topology = root / "sys/devices/system/cpu"
+    cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in usable_cpus()}
+    return min(len(cores), cpu_limit(root))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that the process could fill without swapping, cgroup limits included."""
+    available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if kilobytes := _field(root / "proc/meminfo", "MemAvailable:"):
+        available = kilobytes * 1024
+    for folder in _cgroup_folders("memory", root):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            used = _field(folder / "memory.stat", "anon") or _field(folder / "memory.stat", "total_rss")
+            available = min(available, max(int(limit) - used, 0))
+    return available
+
+
+def cpu_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return os.uname().machine
+
+
+def reserve(size: int, huge: bool = True) -> np.ndarray:
+    """Zeroed bytes that take memory only where they are touched, and return to the system with the last view."""
+    huge = huge and _LINUX and size >= _HUGE_PAGE
+    try:
+        region = mmap.mmap(-1, max(size, 1) + huge * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot reserve {size:,} bytes") from None
+    whole = np.frombuffer(region, np.uint8)
+    start = -whole.ctypes.data % _HUGE_PAGE if huge else 0
+    if huge:
+        _advise(whole[start : start + size], _MADV_HUGEPAGE)
+    return whole[start : start + size]
+
+
+def prefer_huge_pages(mapped: np.ndarray) -> None:
+    _advise(mapped, _MADV_HUGEPAGE)
+
+
+def prefault(mapped: np.ndarray) -> None:
+    """Read mapped bytes in and enter them in the page tables: a prefetch of a page that is not there does nothing."""
+    _advise(mapped, _MADV_POPULATE_READ)
+
+
+def _advise(memory: np.ndarray, advice: int) -> None:
+    """Advice may be refused. Unlike `mmap.madvise`, this lets go of the GIL."""
+    if _LINUX:
+        before = memory.ctypes.data % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(memory.ctypes.data - before), ctypes.c_size_t(memory.nbytes + before), advice)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _cgroup_folders(controller: str, root: Path) -> list[Path]:
+    """The process's cgroup and those above it, in either version of the hierarchy."""
+    folders = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            folders += [root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)]
+    return folders
+
+
+def _field(path: Path, name: str) -> int:
+    return next((int(line.split()[1]) for line in _read(path).splitlines() if line.split()[:1] == [name]), 0)
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError, UnicodeError):
+        return path.read_text().strip()
+    return ""
