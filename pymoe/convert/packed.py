@@ -23,7 +23,7 @@ def join_scales(weights: dict[str, Weight], settings: Settings) -> dict[str, Wei
             joined[name.removesuffix("_scales")] = _mxfp4(name, codes, scales)
         elif name.endswith("_scale_inv") and (codes := joined.get(name.removesuffix("_scale_inv"))):
             del joined[name]
-            tile = quantization.entries("weight_block_size", [128, 128])
+            tile = quantization.counts("weight_block_size", [128, 128])
             joined[name.removesuffix("_scale_inv")] = _fp8(name, codes, scales, tile)
     return joined
 
@@ -63,7 +63,7 @@ def _fp8(name: str, codes: Weight, scales: Weight, tile: list[int]) -> Weight:
         codes.format.name == "F8_E4M3"
         and codes.count == scales.count
         and len(tile) == 2
-        and all(type(side) is int and side > 0 for side in tile)
+        and all(tile)
         and scales.shape == (*codes.shape[:-2], -(-codes.height // tile[0]), -(-codes.width // tile[1]))
     ):
         raise ModelError(f"{name} has shape {scales.shape}; expected a factor for each {tile} of F8_E4M3 {codes.shape}")

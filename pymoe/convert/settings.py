@@ -10,6 +10,8 @@ from pymoe.files.config import MAX_INTEGER, MAX_REAL, REQUIRED
 from pymoe.files.metadata import describe
 from pymoe.files.text import read_text
 
+MAX_HEAD_SIZE = 1 << 16
+
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     """The object in a JSON file; empty if the file is optional and absent."""
@@ -55,6 +57,9 @@ class Settings:
     def entries(self, name: str, default: Any = REQUIRED) -> list[Any]:
         return self._read((name,), default, lambda value: isinstance(value, list), "a list")
 
+    def counts(self, name: str, default: Any = REQUIRED) -> list[int]:
+        return [self.but(**{name: entry}).count(name) for entry in self.entries(name, default)]
+
     def section(self, *names: str) -> "Settings":
         return Settings(self._read(names, {}, lambda value: isinstance(value, dict), "an object"), self.path)
 
@@ -92,7 +97,10 @@ class Settings:
 
     @property
     def head_size(self) -> int:
-        return self.count("head_dim", default=0) or self.count("hidden_size") // self.heads
+        size = self.count("head_dim", default=0) or self.count("hidden_size") // self.heads
+        if not 0 < size <= MAX_HEAD_SIZE:
+            raise ModelError(f"{self.path} implies heads of {size} values; expected 1 to {MAX_HEAD_SIZE}")
+        return size
 
     @property
     def experts(self) -> int:

@@ -66,6 +66,15 @@ def test_a_checkpoint_and_its_gguf_give_the_same_weights(type, tmp_path):
         )
 
 
+@pytest.mark.parametrize("case", ["granitemoe", "gpt-oss-mxfp4"])
+def test_quantised_files_can_be_widened_again(case, tmp_path):
+    convert(GOLDEN / case / "model.gguf", tmp_path / "narrow.gguf", "Q4_0")
+    convert(tmp_path / "narrow.gguf", tmp_path / "wide.gguf", "F32")
+    narrow, wide = ModelFile(tmp_path / "narrow.gguf").tensors, ModelFile(tmp_path / "wide.gguf").tensors
+    for name, tensor in narrow.items():
+        assert np.array_equal(wide[name].data.view("<f4"), values_of(tensor))
+
+
 def test_a_large_tensor_passes_in_pieces_and_may_replace_its_source(tmp_path):
     values = np.random.default_rng(0).standard_normal((16001, 1024), np.float32)
     path = write_matrix(tmp_path / "m.gguf", values)

@@ -114,6 +114,7 @@ def test_a_draft_block_that_was_stripped_is_not_announced(tmp_path):
         ("llama", {"num_hidden_layers": 4}, "no tensors for layer 3"),
         ("llama", {"vocab_size": 300}, r"embedding has shape \(320, 64\)"),
         ("llama", {"head_dim": 24}, r"_proj\.weight has shape"),
+        ("llama", {"head_dim": 2**31 - 1}, "heads of 2147483647 values"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 0}}, "rope_freqs"),

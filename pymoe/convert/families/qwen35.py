@@ -76,7 +76,7 @@ def keys(s: Settings) -> Keys:
     return qwen.keys(s, renormalises=True) | {
         "attention.recurrent_layers": recurrent + [False] * (s.blocks - s.layers),
         "full_attention_interval": interval,
-        "rope.dimension_sections": [*s.rope.entries("mrope_section", [11, 11, 10]), 0, 0, 0, 0][:4],
+        "rope.dimension_sections": [*s.rope.counts("mrope_section", [11, 11, 10]), 0, 0, 0, 0][:4],
         "ssm.conv_kernel": s.count("linear_conv_kernel_dim"),
         "ssm.state_size": s.count("linear_key_head_dim"),
         "ssm.group_count": s.count("linear_num_key_heads"),
