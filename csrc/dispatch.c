@@ -7,6 +7,8 @@
     each(isa, floats, pm_format, kernels->formats)                                                                     \
     each(isa, small_blocks, pm_format, kernels->formats)                                                               \
     each(isa, k_quants, pm_format, kernels->formats)                                                                   \
+    each(isa, narrow_k_quants, pm_format, kernels->formats)                                                            \
+    each(isa, nonlinear, pm_format, kernels->formats)                                                                  \
     each(isa, rows, pm_row_kernels, &kernels->rows)                                                                    \
     each(isa, attention, pm_attention_kernels, &kernels->attention)                                                    \
     each(isa, cache, pm_attention_kernels, &kernels->attention)                                                        \

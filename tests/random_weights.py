@@ -18,6 +18,11 @@ HALF_OFFSETS = {
     "Q4_K": [0, 2],
     "Q5_K": [0, 2],
     "Q6_K": [208],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
+    "NVFP4": [],
 }
 TYPES = [GGMLQuantizationType[name] for name in (*FLOAT_TYPES, *HALF_OFFSETS)]
 

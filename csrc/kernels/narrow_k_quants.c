@@ -1,0 +1,49 @@
+/* The K formats of two and three bits. Each 32 bytes of bit pairs hold four groups, lowest pair first. */
+#include "kernels/fields.h"
+#include "kernels/lanes.h"
+
+/* 16 bytes with a scale in the low nibble and a minimum in the high, 64 of bit pairs, two F16 factors. */
+INLINE void unpack_q2_k(const uint8_t *block, size_t stride, code_sink *sink) {
+    vu scales[4], tail[4], pairs[8];
+    load_rows(block, stride, scales);
+    load_rows(block + 68, stride, tail);
+    const vf scale = low_halves(tail[3]), minus_minimum = -low_halves(tail[3] >> 16);
+    UNROLLED for (int g = 0; g < 8; g++) {
+        if (g % 4 == 0) load_wide_rows(block + 16 + 8 * g, stride, pairs);
+        code_group group;
+        /* Odd groups stay two bits up, under a quarter of the scale: that spares their shifts. */
+        UNROLLED for (int j = 0; j < 8; j++) group.codes[j] = byte_bits(pairs[j], g % 4 * 2, 2, g % 2 * 2);
+        UNROLLED for (int run = 0; run < 2; run++) {
+            const int first = g % 2 * 16 + run * 8;
+            group.scale[run] = (g % 2 ? scale * 0.25f : scale) * to_floats((vi)(scales[g / 2] >> first & 15));
+            group.offset[run] = minus_minimum * to_floats((vi)(scales[g / 2] >> (first + 4) & 15));
+        }
+        emit(sink, &group);
+    }
+}
+LANE_FORMAT(q2_k, .block = 256, .block_bytes = 84, .bits = 4, .offsets = true, .runs = 2)
+
+/* 32 bytes whose bit g is the third bit for group g, 64 of bit pairs, sixteen 6-bit scales, F16 scale. */
+INLINE void unpack_q3_k(const uint8_t *block, size_t stride, code_sink *sink) {
+    vu tail[4], third_bits[8], pairs[8], scales[4];
+    load_rows(block + 94, stride, tail);
+    const vf scale = low_halves(tail[3] >> 16);
+    UNROLLED for (int word = 0; word < 3; word++) tail[word] = tail[word] >> 16 | tail[word + 1] << 16;
+    UNROLLED for (int word = 0; word < 4; word++)
+        scales[word] = (vu)((vb)(byte_bits(tail[word % 2], word / 2 * 4, 4, 0) | byte_bits(tail[2], 2 * word, 2, 4)) - 32);
+    load_wide_rows(block, stride, third_bits);
+    UNROLLED for (int g = 0; g < 8; g++) {
+        if (g % 4 == 0) load_wide_rows(block + 32 + 8 * g, stride, pairs);
+        code_group group = {.scale = {scale * signed_byte(scales[g / 2], g % 2 * 2),
+                                      scale * signed_byte(scales[g / 2], g % 2 * 2 + 1)}};
+        UNROLLED for (int j = 0; j < 8; j++)
+            group.codes[j] = byte_bits(pairs[j], g % 4 * 2, 2, 0) | byte_bits(third_bits[j], g, 1, 2);
+        emit(sink, &group);
+    }
+}
+LANE_FORMAT(q3_k, .block = 256, .block_bytes = 110, .bits = 3, .zero = 4, .runs = 2)
+
+void PER_ISA(pm_install_narrow_k_quants)(pm_format formats[PM_FORMAT_LIMIT]) {
+    formats[10] = format_q2_k();
+    formats[11] = format_q3_k();
+}
