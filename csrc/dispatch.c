@@ -9,6 +9,8 @@
     each(isa, k_quants, pm_format, kernels->formats)                                                                   \
     each(isa, narrow_k_quants, pm_format, kernels->formats)                                                            \
     each(isa, nonlinear, pm_format, kernels->formats)                                                                  \
+    each(isa, grid_formats, pm_format, kernels->formats)                                                               \
+    each(isa, ternary, pm_format, kernels->formats)                                                                    \
     each(isa, rows, pm_row_kernels, &kernels->rows)                                                                    \
     each(isa, attention, pm_attention_kernels, &kernels->attention)                                                    \
     each(isa, cache, pm_attention_kernels, &kernels->attention)                                                        \

@@ -23,6 +23,10 @@ HALF_OFFSETS = {
     "IQ4_NL": [0],
     "IQ4_XS": [0],
     "NVFP4": [],
+    **{name: [0] for name in ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S")},
+    "IQ1_M": [],
+    "TQ1_0": [52],
+    "TQ2_0": [64],
 }
 TYPES = [GGMLQuantizationType[name] for name in (*FLOAT_TYPES, *HALF_OFFSETS)]
 
@@ -42,6 +46,8 @@ def random_weights(type, shape, seed=0, fill=None):
         blocks[:, offset : offset + 2] = factors.astype(np.float16)[:, None].view(np.uint8)
     if type.name == "MXFP4":
         blocks[:, 0] = random.integers(116, 124, len(blocks))
+    if type.name == "IQ1_M":  # the top nibble of its factor, which holds the sign and the high bits of the exponent
+        blocks[:, 55] &= 0x9F
     return blocks.reshape(*shape[:-1], -1)
 
 
