@@ -26,7 +26,7 @@ def address(array: np.ndarray | None) -> int:
 class Program:
     """Runs steps of up to `capacity` tokens, each routed to at most `slots` experts. One thread uses it at a time.
 
-    `kept` values can be read after a run. With `experts_apart`, each layer's "glu" and "down" are two stages of their
+    The outputs of `kept` ops can be read after a run. With `experts_apart`, each layer's "glu" and "down" are two stages of their
     own that can be run again and again, as experts come and go.
     """
 
@@ -39,11 +39,11 @@ class Program:
         capacity: int,
         slots: int = 0,
         layout: CacheLayout | None = None,
-        kept: Collection[Value] = (),
+        kept: Collection[Op] = (),
         experts_apart: bool = False,
     ) -> None:
         self.capacity, self.slots, self.workers, self.output = capacity, slots, workers, output
-        kept_ops = {value.op for value in kept}
+        kept_ops = set(kept)
         plan = plan_stages(output.graph, output.op, kept_ops, experts_apart)
         self.stages = plan.stages
         self.stage_of = {op: number for number, stage in enumerate(plan.stages) for op in stage}

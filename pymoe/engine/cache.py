@@ -1,0 +1,126 @@
+"""A sequence's memory: pages of keys and values, and recurrent state. Forks share both until one writes."""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
+from pymoe.engine.policy import Policy
+from pymoe.system import reserve
+
+# Fresh memory costs a fault for each of the system's pages. Two cover one step of a prompt.
+SPARE_BUFFERS = 2
+
+
+class Buffer:
+    """Goes back to its pool when the last sequence lets go of it."""
+
+    def __init__(self, data: np.ndarray, spare: list[np.ndarray]) -> None:
+        self.data, self.address, self._spare = data, data.ctypes.data, spare
+        #: In a page, the end of what has been written. Only a sequence that ends there may write on without a copy.
+        self.filled = 0
+
+    def __del__(self) -> None:
+        if len(self._spare) < SPARE_BUFFERS:
+            self._spare.append(self.data)
+
+
+class BufferPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._spare: list[np.ndarray] = []
+
+    def take(self) -> Buffer:
+        """Its content is whatever was left there."""
+        try:
+            return Buffer(self._spare.pop(), self._spare)
+        except IndexError:
+            return Buffer(reserve(self.size), self._spare)
+
+
+class Storage:
+    """The memory from which one model's sequences take theirs."""
+
+    def __init__(self, layout: CacheLayout) -> None:
+        self.layout = layout
+        self.page_pools = [BufferPool(size) for size in layout.page_bytes]
+        self.state_pool = BufferPool(layout.state_bytes)
+        self.empty_state = Buffer(reserve(layout.state_bytes), []) if layout.state_bytes else None
+
+
+class Context:
+    """The tokens that a sequence has seen under one policy, and what the model remembers of them."""
+
+    def __init__(self, storage: Storage, policy: Policy) -> None:
+        self.storage, self.policy = storage, policy
+        self.tokens: list[int] = []
+        #: For each group of layers, pages by their number. Those that a window has left behind are gone.
+        self.pages: list[dict[int, Buffer]] = [{} for _ in storage.page_pools]
+        #: Never written again once it is here: a step writes its successor.
+        self.state = storage.empty_state
+        self._table = np.zeros((0, len(self.pages)), np.uintp)
+        self._table_address = 0
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def buffers(self) -> list[Buffer]:
+        return [page for group in self.pages for page in group.values()] + ([self.state] if self.state else [])
+
+    def fork(self) -> "Context":
+        """A sequence that goes its own way from here. No keys or values are copied yet."""
+        other = copy.copy(self)
+        other.tokens, other.pages = list(self.tokens), [dict(group) for group in self.pages]
+        other._table = self._table[:0]
+        return other
+
+    def can_rewind(self, length: int) -> bool:
+        """Recurrent state cannot be taken back, nor can a window that has moved on."""
+        if length in (0, len(self)):
+            return True
+        firsts = (window.first_seen(length) for window in self.storage.layout.windows)
+        has_pages = all(
+            first == length or first // PAGE_POSITIONS in group for first, group in zip(firsts, self.pages, strict=True)
+        )
+        return 0 < length < len(self) and self.state is None and has_pages
+
+    def rewind(self, length: int) -> None:
+        """Keep the first `length` tokens, where `can_rewind` allows."""
+        if length == 0:
+            self.state = self.storage.empty_state
+        del self.tokens[length:]
+        self.pages = [{n: page for n, page in group.items() if n * PAGE_POSITIONS < length} for group in self.pages]
+
+    def make_room(self, count: int) -> int:
+        """Make the next `count` positions writable, and return the address of the page table.
+
+        Forks must not do this at the same time: they may both claim a page that they share.
+        """
+        start, end = len(self), len(self) + count
+        numbers = range(start // PAGE_POSITIONS, (end - 1) // PAGE_POSITIONS + 1)
+        if numbers.stop > len(self._table):
+            table = np.zeros((2 * numbers.stop, len(self.pages)), np.uintp)
+            for column, group in enumerate(self.pages):
+                table[list(group), column] = [page.address for page in group.values()]
+            self._table_address, self._table = table.ctypes.data, table
+        for column, (group, pool) in enumerate(zip(self.pages, self.storage.page_pools, strict=True)):
+            for number in numbers:
+                used, page = max(start - number * PAGE_POSITIONS, 0), group.get(number)
+                if page is None or page.filled != used:
+                    theirs, page = page, pool.take()
+                    if theirs and used:
+                        page.data[:] = theirs.data
+                page.filled = min(end - number * PAGE_POSITIONS, PAGE_POSITIONS)
+                self._table[number, column], group[number] = page.address, page
+        return self._table_address
+
+    def advance(self, ids: Sequence[int], state: Buffer | None) -> None:
+        """Record a step that has run."""
+        self.state, self.tokens[len(self) :] = state, ids
+        for window, group in zip(self.storage.layout.windows, self.pages, strict=True):
+            if window.size:
+                # One position back, so that a prompt that is sent again can have its last token run again.
+                first = window.first_seen(len(self) - 1) // PAGE_POSITIONS
+                for number in [number for number in group if number < first]:
+                    del group[number]

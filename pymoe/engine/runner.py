@@ -1,0 +1,168 @@
+"""Putting tokens through a model, one step at a time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from pymoe import _runtime
+from pymoe.engine.cache import Context, Storage
+from pymoe.engine.layout import CacheLayout
+from pymoe.engine.placement import ExpertPlacement
+from pymoe.engine.policy import Policy
+from pymoe.engine.program import Program, address
+from pymoe.engine.schedule import Schedule
+from pymoe.engine.threads import Guard, Workers
+from pymoe.errors import InputError
+from pymoe.graph.values import Value
+from pymoe.kernels import chosen_kernels
+
+#: Beyond this, a prompt gains little more from sharing each read of the weights.
+BATCH_TOKENS = 512
+_CACHED_PROGRAMS = 3
+
+
+class Piece(NamedTuple):
+    """Tokens to append to one context, of which the last `wanted` get logits."""
+
+    context: Context
+    ids: Sequence[int]
+    wanted: int = 1
+    #: By layer, integers [len(ids), k]: the experts that each token must run, padded with -1.
+    forced: Mapping[int, np.ndarray] | None = None
+
+
+@dataclass
+class Taps:
+    """Asks a step for values by name and for each layer's routing, and receives them: an array for every step."""
+
+    names: Sequence[str] = ()
+    routing: bool = False
+    #: float32 [tokens, heads, width].
+    values: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    #: By layer, [tokens, the step's largest count], best first, padded with -1 and with 0.
+    experts: dict[int, list[np.ndarray]] = field(default_factory=dict)
+    weights: dict[int, list[np.ndarray]] = field(default_factory=dict)
+
+
+class Runner:
+    """Any thread may call `step`; steps take turns. A step that fails or is interrupted advances no context."""
+
+    def __init__(self, logits: Value, layout: CacheLayout, workers: Workers, placement: ExpertPlacement) -> None:
+        self.logits, self.graph, self.vocab_size = logits, logits.graph, logits.size
+        self.kernels, self.workers, self.placement = chosen_kernels(), workers, placement
+        self.storage = Storage(layout)
+        self.batch_tokens = placement.batch_tokens or BATCH_TOKENS
+        self._usual_slots = max((mixture.count for mixture in self.graph.mixtures.values()), default=0)
+        self._fixed = {layer: m.fixed for layer, m in self.graph.mixtures.items() if m.fixed is not None}
+        self._programs: dict[tuple[object, ...], Program] = {}
+        self._guard = Guard()
+
+    def context(self, schedule: Schedule) -> Context:
+        return Context(self.storage, Policy(schedule, self.graph.mixtures))
+
+    def evaluate(self, context: Context, ids: Sequence[int], wanted: int = 1, taps: Taps | None = None) -> np.ndarray:
+        """Append any number of tokens. Returns float32 [wanted, vocabulary] for the last of them."""
+        if len(ids) <= self.batch_tokens:
+            return self.step([Piece(context, ids, wanted)], taps)
+        self.check_ids(ids)
+        logits, skipped = np.empty((wanted, self.vocab_size), np.float32), len(ids) - wanted
+        for start in range(0, len(ids), self.batch_tokens):
+            part = ids[start : start + self.batch_tokens]
+            rows = logits[max(start - skipped, 0) : max(start + len(part) - skipped, 0)]
+            self.step([Piece(context, part, len(rows))], taps, rows)
+        return logits
+
+    def step(self, pieces: Sequence[Piece], taps: Taps | None = None, out: np.ndarray | None = None) -> np.ndarray:
+        """Run up to `batch_tokens` tokens from different contexts. Returns their wanted logits, in order."""
+        tokens = sum(len(piece.ids) for piece in pieces)
+        for piece in pieces:
+            self.check_ids(piece.ids)
+            assert 0 <= piece.wanted <= len(piece.ids) and piece.context.storage is self.storage
+        assert 0 < tokens <= self.batch_tokens and len({id(piece.context) for piece in pieces}) == len(pieces)
+        shape = sum(piece.wanted for piece in pieces), self.vocab_size
+        logits = np.empty(shape, np.float32) if out is None else out
+        assert logits.shape == shape and logits.flags.c_contiguous
+
+        with self._guard.lock:
+            program = self.program(max(_slots_for(piece) for piece in pieces), taps)
+            forced = self._forced(pieces, tokens, program.slots)
+            states = [self.storage.state_pool.take() if piece.context.state else None for piece in pieces]
+            records = [
+                (
+                    ids,
+                    len(context),
+                    wanted,
+                    context.policy.address,
+                    context.make_room(len(ids)),
+                    context.state.address if context.state else 0,
+                    state.address if state else 0,
+                )
+                for (context, ids, wanted, _), state in zip(pieces, states, strict=True)
+            ]
+            step = _runtime.Step(records, len(self.storage.page_pools), address(logits), address(forced))
+            self.placement.run(program, step, pieces)
+            if taps:
+                self._collect(program, taps, tokens)
+            for piece, state in zip(pieces, states, strict=True):
+                piece.context.advance(piece.ids, state)
+        return logits
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        if not len(ids):
+            raise InputError("there are no tokens to evaluate")
+        if min(ids) < 0 or max(ids) >= self.vocab_size:
+            wrong = min(ids) if min(ids) < 0 else max(ids)
+            raise InputError(f"the token id {wrong} is not in the vocabulary; expected 0 to {self.vocab_size - 1}")
+
+    def program(self, slots: int = 0, taps: Taps | None = None) -> Program:
+        """Taps get a program of their own, so the ordinary one carries nothing for them."""
+        slots = max(self._usual_slots, 1) if slots <= self._usual_slots else 1 << (slots - 1).bit_length()
+        key = (slots, taps.routing, *taps.names) if taps else (slots,)
+        program = self._programs.pop(key, None)
+        if program is None:
+            kept = [self.graph.names[name].op for name in taps.names] if taps else []
+            kept += [mixture.route for mixture in self.graph.mixtures.values()] if taps and taps.routing else []
+            program = Program(
+                self.logits,
+                self.kernels,
+                self.workers,
+                capacity=self.batch_tokens,
+                slots=slots,
+                layout=self.storage.layout,
+                kept=kept,
+                experts_apart=self.placement.pauses,
+            )
+            if len(self._programs) == _CACHED_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        self._programs[key] = program
+        return program
+
+    def _forced(self, pieces: Sequence[Piece], tokens: int, slots: int) -> np.ndarray | None:
+        if not self._fixed and not any(piece.forced or piece.context.policy.schedule.forced for piece in pieces):
+            return None
+        table = np.full((max(self.graph.mixtures) + 1, tokens, slots), -1, np.int32)
+        start = 0
+        for context, ids, _, forced in pieces:
+            by_token = {layer: fixed[list(ids)] for layer, fixed in self._fixed.items()}
+            for layer, experts in {**by_token, **context.policy.schedule.forced, **(forced or {})}.items():
+                if np.max(experts) >= self.graph.mixtures[layer].experts:
+                    raise InputError(f"layer {layer} has no expert {np.max(experts)}")
+                table[layer, start : start + len(ids), : np.shape(experts)[-1]] = experts
+            start += len(ids)
+        return table
+
+    def _collect(self, program: Program, taps: Taps, tokens: int) -> None:
+        for name in taps.names:
+            taps.values.setdefault(name, []).append(program.floats(self.graph.names[name], tokens).copy())
+        for layer, mixture in self.graph.mixtures.items() if taps.routing else ():
+            counts, experts, weights = program.routing(mixture.route, tokens)
+            used = np.arange(counts.max()) < counts[:, None]
+            taps.experts.setdefault(layer, []).append(np.where(used, experts[:, : used.shape[1]], -1))
+            taps.weights.setdefault(layer, []).append(np.where(used, weights[:, : used.shape[1]], np.float32(0)))
+
+
+def _slots_for(piece: Piece) -> int:
+    slots = piece.context.policy.slots
+    return max(slots, *(experts.shape[-1] for experts in piece.forced.values())) if piece.forced else slots

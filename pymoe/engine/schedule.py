@@ -1,0 +1,73 @@
+"""A schedule: how many experts each layer runs, and whatever else changes its routing."""
+
+import json
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+
+class Schedule(tuple[int, ...]):
+    """One count for each block, 0 where it has no experts. Made by `Model.make_schedule`, and never changed.
+
+    The mappings are by layer, and leave out the layers that they do not affect.
+    """
+
+    #: Keep the routed output at the size that the trained count gives it.
+    rescale: bool
+    #: Picks whose weight is below the floor are dropped, except a token's best.
+    floors: Mapping[int, float]
+    #: A factor on the layer's weights.
+    gains: Mapping[int, float]
+    #: Experts that are never picked, and experts that every token runs.
+    banned: Mapping[int, tuple[int, ...]]
+    forced: Mapping[int, tuple[int, ...]]
+
+    def __new__(
+        cls,
+        counts: Iterable[int],
+        rescale: bool = False,
+        floors: Mapping[int, float] | None = None,
+        gains: Mapping[int, float] | None = None,
+        banned: Mapping[int, Iterable[int]] | None = None,
+        forced: Mapping[int, Iterable[int]] | None = None,
+    ) -> "Schedule":
+        self = super().__new__(cls, counts)
+        mappings = {
+            "floors": {layer: floor for layer, floor in (floors or {}).items() if floor},
+            "gains": {layer: gain for layer, gain in (gains or {}).items() if gain != 1},
+            "banned": {layer: tuple(sorted(set(ids))) for layer, ids in (banned or {}).items() if ids},
+            "forced": {layer: tuple(ids) for layer, ids in (forced or {}).items() if ids},
+        }
+        self.__dict__.update({name: MappingProxyType(dict(sorted(m.items()))) for name, m in mappings.items()})
+        self.__dict__["rescale"] = bool(rescale)
+        return self
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What it holds besides counts, as keywords for the constructor. Empty for plain top-k."""
+        return {name: value if name == "rescale" else dict(value) for name, value in vars(self).items() if value}
+
+    @property
+    def key(self) -> str:
+        """Equal for schedules that route alike. What was cached under one key is of no use under another."""
+        return json.dumps([list(self), self.options], sort_keys=True)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Schedule):
+            return self.key == other.key
+        return isinstance(other, list | tuple) and list(self) == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a schedule cannot be changed; make another with Model.make_schedule")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        mappings = (dict(m) for m in (self.floors, self.gains, self.banned, self.forced))
+        return Schedule, (tuple(self), self.rescale, *mappings)
+
+    def __repr__(self) -> str:
+        return f"Schedule({list(self)}{''.join(f', {name}={value}' for name, value in self.options.items())})"

@@ -1,0 +1,144 @@
+"""Turning what a user asks for into a schedule that fits the model."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from pymoe.engine.schedule import Schedule
+from pymoe.engine.schedule_file import read_schedule
+from pymoe.engine.schedule_syntax import parse_counts
+from pymoe.errors import ScheduleError
+from pymoe.graph.values import Mixture
+
+Entry = TypeVar("Entry")
+ExpertLayers: TypeAlias = int | str | os.PathLike[str] | Sequence[int] | np.ndarray
+#: The same for every layer, one for each block, or by layer.
+PerLayer: TypeAlias = float | Sequence[float] | Mapping[int, float]
+Experts: TypeAlias = Mapping[int, Iterable[int]]
+
+
+class ScheduleRules:
+    """`counts` are the file's, one for each block. The last `drafts` blocks never run, and a list may leave them out."""
+
+    def __init__(
+        self, mixtures: Mapping[int, Mixture], counts: Sequence[int], drafts: int, identity: Mapping[str, Any]
+    ) -> None:
+        self.mixtures, self.counts, self.drafts, self.identity = mixtures, counts, drafts, identity
+
+    def make(
+        self,
+        expert_layers: ExpertLayers,
+        expert_rescale: bool | None = None,
+        expert_floor: PerLayer | None = None,
+        expert_gain: PerLayer | None = None,
+        expert_ban: Experts | None = None,
+        expert_force: Experts | None = None,
+    ) -> Schedule:
+        """An option that is None stays as `expert_layers` has it, if that is a schedule or names a file."""
+        if isinstance(expert_layers, os.PathLike) or (isinstance(expert_layers, str) and _names_file(expert_layers)):
+            expert_layers = self.make(**read_schedule(expert_layers, self.identity))
+        base = expert_layers if isinstance(expert_layers, Schedule) else Schedule(())
+        counts = self._counts(expert_layers)
+        if not isinstance(expert_rescale, bool | np.bool_ | None):
+            raise ScheduleError(f"expert_rescale is {expert_rescale!r:.40}; expected true or false")
+
+        def by_layer(
+            name: str, given: Any, inherited: Any, check: Callable[[Any, str, Mixture], Entry]
+        ) -> dict[int, Entry]:
+            entries = self._by_layer(name, inherited if given is None else given)
+            return {
+                layer: check(entry, f"{name} of layer {layer}", self.mixtures[layer])
+                for layer, entry in entries.items()
+            }
+
+        floors = by_layer("expert_floor", expert_floor, base.floors, lambda entry, name, _: _real(entry, name, 1))
+        gains = by_layer("expert_gain", expert_gain, base.gains, lambda entry, name, _: _real(entry, name, 1000))
+        banned = by_layer("expert_ban", expert_ban, base.banned, _expert_ids)
+        forced = by_layer("expert_force", expert_force, base.forced, _expert_ids)
+        for layer, mixture in self.mixtures.items():
+            if forced.get(layer):
+                counts[layer] = len(forced[layer])
+            _check_layer(mixture, counts[layer], floors.get(layer, 0), banned.get(layer, ()), forced.get(layer, ()))
+        return Schedule(
+            counts, base.rescale if expert_rescale is None else expert_rescale, floors, gains, banned, forced
+        )
+
+    def _counts(self, given: Any) -> list[int]:
+        if isinstance(given, str):
+            given = parse_counts(given, self.counts, self.mixtures)
+        if isinstance(given, np.ndarray):
+            given = given.tolist()
+        if _is_integer(given):
+            if given and not self.mixtures:
+                raise ScheduleError("the model has no experts to schedule")
+            given = [given] * len(self.counts)
+        if not isinstance(given, Sequence) or isinstance(given, bytes) or not all(map(_is_integer, given)):
+            raise ScheduleError(
+                f"the schedule is {given!r:.60}; expected a count, one for each block, ranges or a file"
+            )
+        self._check_length("the schedule", given)
+        return [int(given[layer]) if layer in self.mixtures else 0 for layer in range(len(self.counts))]
+
+    def _check_length(self, name: str, entries: Sequence[Any]) -> None:
+        if len(entries) not in (len(self.counts), len(self.counts) + self.drafts):
+            raise ScheduleError(
+                f"{name} has {len(entries)} entries; expected one for each of the {len(self.counts)} blocks"
+            )
+
+    def _by_layer(self, name: str, given: Any) -> dict[int, Any]:
+        if isinstance(given, Mapping):
+            for layer in given:
+                if not _is_integer(layer) or layer not in self.mixtures:
+                    raise ScheduleError(f"{name} names layer {layer!r:.20}, which has no experts")
+            return {int(layer): entry for layer, entry in given.items()}
+        if isinstance(given, np.ndarray):
+            given = given.tolist()
+        if not isinstance(given, list | tuple):
+            return dict.fromkeys(self.mixtures, given)
+        self._check_length(name, given)
+        return {layer: given[layer] for layer in self.mixtures}
+
+
+def _names_file(text: str) -> bool:
+    """Counts and ranges never do, even if there is a file of that name."""
+    is_counts = not text.strip("0123456789,:- \t\r\n")
+    return not is_counts and (text.lower().endswith(".json") or os.path.isfile(text))
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _real(value: Any, name: str, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= most:
+        raise ScheduleError(f"{name} is {value!r:.40}; expected a number from 0 to {most}")
+    return float(value)
+
+
+def _expert_ids(value: Any, name: str, mixture: Mixture) -> tuple[int, ...]:
+    ids = list(value) if isinstance(value, Iterable) else [math.nan]
+    if not all(_is_integer(id) and 0 <= id < mixture.experts for id in ids):
+        raise ScheduleError(f"{name} is {value!r:.60}; expected a list of experts from 0 to {mixture.experts - 1}")
+    return tuple(dict.fromkeys(map(int, ids)))
+
+
+def _check_layer(mixture: Mixture, count: int, floor: float, banned: tuple[int, ...], forced: tuple[int, ...]) -> None:
+    layer, limit = mixture.layer, mixture.experts if forced else mixture.limit
+    if mixture.fixed is not None and (count != mixture.count or floor or banned or forced):
+        raise ScheduleError(
+            f"layer {layer} takes its {mixture.count} experts from a table of token ids, so there is no ranking to "
+            "cut or extend; its routing cannot change"
+        )
+    if not 0 <= count <= limit:
+        why = f" (its router picks within groups, of {mixture.experts} in all)" if limit < mixture.experts else ""
+        raise ScheduleError(f"layer {layer} cannot run {count} experts; expected 0 to {limit}{why}")
+    if count > mixture.experts - len(banned):
+        raise ScheduleError(
+            f"layer {layer} cannot run {count} experts: {len(banned)} of its {mixture.experts} are banned"
+        )
+    if both := set(banned) & set(forced):
+        raise ScheduleError(f"expert {min(both)} of layer {layer} is both banned and forced")
