@@ -9,6 +9,7 @@ import numpy as np
 
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
+from pymoe.files.formats import format_named
 from pymoe.files.model_file import Tensor
 from pymoe.graph.functions import matmul, rms
 from pymoe.graph.matrix import Matrix
@@ -17,6 +18,8 @@ from pymoe.kernels import dequantize, has_kernels
 
 #: Far above any real model's, and low enough that no product of sizes overflows in C.
 MAX_WIDTH = 1 << 20
+#: A quantised tensor of up to this many weights is decoded at load: rounding its activations would save no time.
+SMALL_TENSOR = 1 << 16
 
 Shape = tuple[int | None, ...]
 
@@ -69,6 +72,10 @@ class Tensors:
         tensor = _runnable(self.tensor(name, (count, rows, columns)))
         if tensor.shape[2] > MAX_WIDTH or tensor.shape[1] > 16 * MAX_WIDTH:
             raise ModelError(f"{tensor.name} has shape {tensor.shape}; rows may be at most {MAX_WIDTH} wide")
+        if tensor.format.block > 1 and math.prod(tensor.shape) <= SMALL_TENSOR:
+            tensor = replace(
+                tensor, format=format_named("F32"), data=dequantize(tensor.data, tensor.format).view(np.uint8)
+            )
         scales = self.optional(f"{name}.scale", count, 1) if scaled else None
         bias = self.optional(f"{name}.bias", count * tensor.shape[1]) if biased else None
         return Matrix(

@@ -50,3 +50,10 @@ def test_beam_s_temperature_follows_its_key():
 def test_gpt_oss_s_yarn_without_truncation():
     model = pymoe.load(model_path("gpt-oss"), override_kv={"gpt-oss.rope.scaling.yarn_truncate": False})
     assert distance(model.logits(expected("gpt-oss")["tokens"]), expected("gpt-oss")["untruncated_logits"]) <= THRESHOLD
+
+
+def test_mxfp4_experts_with_int8_activations(isa, monkeypatch):
+    """The case's tensors are small enough to be decoded at load. At full size they meet int8, which moves the logits."""
+    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
+    wanted = expected("gpt-oss-mxfp4")
+    assert 0.001 < distance(pymoe.load(model_path("gpt-oss-mxfp4")).logits(wanted["tokens"]), wanted["logits"]) < 0.1

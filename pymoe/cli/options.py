@@ -1,0 +1,61 @@
+"""The flags of every command that runs a model, and opening the model that they describe."""
+
+import argparse
+
+from pymoe.cli.console import note
+from pymoe.engine.layout import CACHE_TYPES
+from pymoe.files.overrides import parse_overrides
+from pymoe.model import Model, load
+from pymoe.sources import DEFAULT_MODEL
+
+
+def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    what = "a GGUF file, a checkpoint folder, or a Hub id owner/repo[:TYPE]"
+    if optional:
+        parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"{what} (default: %(default)s)")
+    else:
+        parser.add_argument("model", help=what)
+
+
+def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...] = ()) -> None:
+    """`skip` names, by their first spelling, the flags that the command defines in its own way."""
+    group = parser.add_argument_group("running the model")
+
+    def add(*flags: str, **options: object) -> None:
+        if flags[0] not in skip:
+            group.add_argument(*flags, **options)  # type: ignore[arg-type]
+
+    add("-t", "--threads", type=int, metavar="N", help="threads (default: one for each usable core)")
+    add("-c", "--ctx-size", type=int, metavar="N", help="the most tokens in a context (default: the model's)")
+    add(
+        "--expert-layers",
+        "--layer-expert-count",
+        "-lec",
+        metavar="SPEC",
+        help="experts per layer: 4, or 8,8,4,... or 0-7:8,9-20:4, or a file from `pymoe tune`",
+    )
+    add("--expert-floor", type=float, metavar="W", help="drop a token's picks whose weight is below W")
+    add("--expert-rescale", action="store_true", default=None, help="keep the routed output at its trained size")
+    add("--override-kv", action="append", metavar="KEY=TYPE:VALUE", help="replace a key of the file's metadata")
+    add("--memory-budget", metavar="SIZE", help="keep at most this much of the weights in memory, such as 4G")
+    add("-ctk", "--cache-type-k", choices=CACHE_TYPES, default="i16", help="how keys are cached (default: i16)")
+    add("-ctv", "--cache-type-v", choices=CACHE_TYPES, default="i16", help="how values are cached (default: i16)")
+
+
+def open_model(args: argparse.Namespace, **instead: object) -> Model:
+    """`instead` replaces arguments of `load`, for commands whose flags hold lists or mean something else."""
+    arguments = {
+        "expert_layers": args.expert_layers,
+        "threads": args.threads,
+        "override_kv": parse_overrides(args.override_kv),
+        "memory_budget": args.memory_budget,
+        "ctx_size": args.ctx_size,
+        "cache_type_k": args.cache_type_k,
+        "cache_type_v": args.cache_type_v,
+    }
+    model = load(args.model, progress=True, **arguments | instead)
+    model.schedule = model.make_schedule(rescale=args.expert_rescale, floor=args.expert_floor)
+    trained = model._engine().file_schedule
+    if not model.schedule.rescale and any(0 < ours < its for ours, its in zip(model.schedule, trained, strict=True)):
+        note("hint: with fewer experts, --expert-rescale usually keeps more quality, and `pymoe tune` more still")
+    return model
