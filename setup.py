@@ -23,6 +23,8 @@ X86_FLAGS = {
     "avx512": AVX512,
     "avx512_vnni": [*AVX512, "-mavx512vnni"],
 }
+# One file gets a further copy, which avx512_vnni takes where the CPU allows.
+GRID_FLAGS = {"avx512_vbmi": [*X86_FLAGS["avx512_vnni"], "-mavx512vbmi", "-mgfni"]}
 MACHINE = sysconfig.get_platform().rsplit("-", 1)[-1]
 ISA_FLAGS = {"scalar": ["-DPM_PORTABLE"], **{"x86_64": X86_FLAGS}.get(MACHINE, {})}
 
@@ -36,7 +38,8 @@ MODULES = {
 def variants(source: str) -> dict[str, list[str]]:
     """The flags for each copy of a source file, by the folder that its object goes in."""
     if Path(source).parent.name == "kernels":
-        return {isa: [*OWN_FLAGS, *flags, f"-DPM_ISA={isa}"] for isa, flags in ISA_FLAGS.items()}
+        further = GRID_FLAGS if MACHINE == "x86_64" and Path(source).stem == "grid_formats" else {}
+        return {isa: [*OWN_FLAGS, *flags, f"-DPM_ISA={isa}"] for isa, flags in (ISA_FLAGS | further).items()}
     return {"": OWN_FLAGS if source.startswith("csrc") else []}
 
 

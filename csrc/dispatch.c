@@ -41,6 +41,10 @@ static bool has_avx512(void) {
 
 static bool has_avx512_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 
+/* Since Ice Lake and Zen 4. Only the grid formats gain by it. */
+static bool has_vbmi(void) { return __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni"); }
+void pm_install_grid_formats_avx512_vbmi(pm_format *);
+
 #else
 #define ISAS(each) each(scalar)
 #endif
@@ -65,4 +69,7 @@ bool pm_isa_supported(int isa) { return isas[isa].supported(); }
 void pm_isa_install(int isa, pm_kernels *kernels) {
     memset(kernels, 0, sizeof *kernels);
     isas[isa].install(kernels);
+#if defined(__x86_64__)
+    if (isas[isa].install == install_avx512_vnni && has_vbmi()) pm_install_grid_formats_avx512_vbmi(kernels->formats);
+#endif
 }
