@@ -30,7 +30,7 @@ ISA_FLAGS = {"scalar": ["-DPM_PORTABLE"], **{"x86_64": X86_FLAGS}.get(MACHINE, {
 
 MODULES = {
     "_kernels": ["csrc/dispatch.c", *sorted(glob("csrc/kernels/*.c"))],
-    "_runtime": ["csrc/pool.c", "csrc/run.c", *sorted(glob("csrc/ops/*.c"))],
+    "_runtime": ["csrc/bandwidth.c", "csrc/pool.c", "csrc/run.c", *sorted(glob("csrc/ops/*.c"))],
     "_quantize": sorted(glob("csrc/quantize/*.c")),
 }
 

@@ -117,3 +117,8 @@ cdef extern from "run.h" nogil:
     pm_pool *pm_pool_create(int threads, int cores)
     void pm_pool_destroy(pm_pool *pool)
     pm_progress pm_run(const pm_program *program, pm_pool *pool, const pm_step *step, int start, int stop)
+
+cdef extern from "bandwidth.h" nogil:
+    enum: PM_READ_ITEM_BYTES
+    void pm_fill_memory(pm_pool *pool, uint8_t *memory, int items)
+    unsigned long long pm_read_memory(pm_pool *pool, const uint8_t *memory, int items, int streams, int ahead)

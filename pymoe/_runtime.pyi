@@ -1,6 +1,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from pymoe._kernels import Kernels
 
 SPAN: int
@@ -57,3 +59,6 @@ class Program:
 
     def take_timings(self) -> list[tuple[int, int, int]]:
         """For each stage since the last call: nanoseconds, those of them on one thread, and barriers."""
+
+def fill_memory(pool: Pool, memory: np.ndarray) -> None: ...
+def read_memory(pool: Pool, memory: np.ndarray, streams: int, ahead: int) -> int: ...

@@ -179,3 +179,18 @@ cdef class Program:
             timings.append((stage.nanoseconds, stage.serial_nanoseconds, stage.barriers))
             stage.nanoseconds = stage.serial_nanoseconds = stage.barriers = 0
         return timings
+
+
+def fill_memory(Pool pool not None, uint8_t[::1] memory not None):
+    """Write ones to the whole megabytes of `memory`."""
+    cdef uint8_t *start = &memory[0]
+    with nogil:
+        pm_fill_memory(pool.pool, start, memory.shape[0] // PM_READ_ITEM_BYTES)
+
+
+def read_memory(Pool pool not None, const uint8_t[::1] memory not None, int streams, int ahead):
+    """Read the whole megabytes of `memory`, and return the sum of each cache line's first byte."""
+    cdef const uint8_t *start = &memory[0]
+    with nogil:
+        total = pm_read_memory(pool.pool, start, memory.shape[0] // PM_READ_ITEM_BYTES, streams, ahead)
+    return total

@@ -1,0 +1,1 @@
+"""Measuring what a routing costs in quality, and searching for the best one."""
