@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pymoe.model import Model, load
     from pymoe.session import Session
     from pymoe.text.replies import Reply, ToolCall, parse_reply
+    from pymoe.tracing.trace import Trace
 
 __all__ = [
     "Completion",
@@ -27,6 +28,7 @@ __all__ = [
     "ScheduleError",
     "Session",
     "ToolCall",
+    "Trace",
     "__version__",
     "load",
     "load_tokenizer",
@@ -42,6 +44,7 @@ _HOMES = {
     "Schedule": "engine.schedule",
     "Session": "session",
     "ToolCall": "text.replies",
+    "Trace": "tracing.trace",
     "load": "model",
     "load_tokenizer": "loading",
     "ops": "ops",

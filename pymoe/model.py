@@ -15,6 +15,8 @@ from pymoe.errors import PymoeError
 from pymoe.session import Session, check_fit, token_list
 from pymoe.sources import resolve
 from pymoe.text.replies import Reply
+from pymoe.tracing.recording import record_trace, record_values
+from pymoe.tracing.trace import Trace
 
 Stops = str | Iterable[str] | None
 
@@ -87,6 +89,32 @@ class Model:
         check_fit(len(tokens), self.ctx_size)
         return runner.evaluate(runner.context(self.make_schedule(expert_layers)), tokens, len(tokens))
 
+    def trace(
+        self,
+        ids: str | Iterable[int],
+        expert_layers: ExpertLayers | None = None,
+        *,
+        max_tokens: int | None = 0,
+        stop: Stops = None,
+        **sampling: Any,
+    ) -> Trace:
+        """The routing of a text or its ids, and of up to `max_tokens` more that are generated as by `generate`."""
+        engine, schedule = self._engine(), self.make_schedule(expert_layers)
+        tokens, settings = self._tokens(ids), Sampling.from_file(engine.metadata, **sampling)
+        if max_tokens == 0:
+            return record_trace(engine, tokens, schedule)
+        generation = Generation(engine.tokenizer, tokens, settings, self.ctx_size, max_tokens, stop)
+        return record_trace(engine, tokens, schedule, generation)
+
+    def tap(
+        self, ids: str | Iterable[int], patterns: str | Iterable[str], expert_layers: ExpertLayers | None = None
+    ) -> dict[str, np.ndarray]:
+        """The intermediate values whose names match a shell pattern, such as `blk.*.out`, from an empty context.
+
+        Each is float32 [tokens, width], or [tokens, heads, width] where it has several heads.
+        """
+        return record_values(self._engine(), self._tokens(ids), patterns, self.make_schedule(expert_layers))
+
     def session(self, expert_layers: ExpertLayers | None = None, ctx_size: int | None = None) -> Session:
         size = self.ctx_size if ctx_size is None else self._engine().context_size(ctx_size)
         return Session(self._engine, self.make_schedule(expert_layers), size)
@@ -158,6 +186,11 @@ class Model:
         if (engine := self._open_engine) is None:
             raise PymoeError("the model is closed")
         return engine
+
+    def _tokens(self, text_or_ids: str | Iterable[int]) -> list[int]:
+        tokens = self.tokenize(text_or_ids) if isinstance(text_or_ids, str) else token_list(text_or_ids)
+        check_fit(len(tokens), self.ctx_size)
+        return tokens
 
     def _start(
         self,

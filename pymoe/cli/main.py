@@ -17,6 +17,8 @@ COMMANDS = {
     "run": "generate text from a prompt",
     "bench": "measure speed, alone or against llama-bench",
     "perplexity": "measure how well a model predicts a text",
+    "trace": "record which experts each token runs, as a report or as data",
+    "graph": "draw a layer with its shapes, formats and expert count",
     "inspect": "describe a model",
     "convert": "write a GGUF file from a checkpoint or another GGUF file",
     "schedule": "copy a model with a schedule in its metadata",

@@ -1,0 +1,1 @@
+"""Seeing what a model did: its routing, and the values between its ops."""
