@@ -21,7 +21,7 @@ size_t pm_op_scratch(const pm_op *op) { return classes[op->kind]->scratch ? clas
 /* The head of a thread's room. */
 typedef struct {
     pm_worker worker;
-    const uint8_t *fetched; /* what its last item prefetched */
+    pm_ahead ahead; /* as its last item left it */
 } seat;
 _Static_assert(sizeof(seat) <= PM_ROOM_HEAD, "a seat fits the head of a room");
 
@@ -56,10 +56,10 @@ static const pm_op *find_op(const walk *w, int *item) {
     return w->ops + i;
 }
 
-static pm_extent first_read(const walk *w, const pm_worker *worker, int item) {
-    if (item == PM_NO_ITEM) return (pm_extent){0};
+static const uint8_t *read_of(const walk *w, const pm_worker *worker, int item, int number) {
+    if (item == PM_NO_ITEM) return NULL;
     const pm_op *op = find_op(w, &item);
-    return classes[op->kind]->first_read ? classes[op->kind]->first_read(op, worker, item) : (pm_extent){0};
+    return classes[op->kind]->read ? classes[op->kind]->read(op, worker, item, number) : NULL;
 }
 
 static void run_item(void *context, int thread, int item, int next) {
@@ -69,13 +69,10 @@ static void run_item(void *context, int thread, int item, int next) {
         run_chain(w, &mine->worker, item);
         return;
     }
-    /* Kernels read many rows side by side, which is slow unless the bytes were asked for in address order. */
-    const pm_extent first = first_read(w, &mine->worker, item);
-    if (first.start != mine->fetched)
-        for (size_t at = 0; at < first.bytes; at += 64) __builtin_prefetch(first.start + at, 0, 2);
-    mine->fetched = first_read(w, &mine->worker, next).start;
+    if (read_of(w, &mine->worker, item, 0) != mine->ahead.next[0]) mine->ahead.fetched = 0;
+    for (int number = 0; number < 2; number++) mine->ahead.next[number] = read_of(w, &mine->worker, next, number);
     const pm_op *op = find_op(w, &item);
-    classes[op->kind]->run(op, &mine->worker, item, mine->fetched);
+    classes[op->kind]->run(op, &mine->worker, item, &mine->ahead);
 }
 
 static int prepare_stage(walk *w, const pm_worker *worker) {

@@ -1,6 +1,7 @@
 /* Float weights times F32 activations: tiles of dot products along the row, with nothing packed. */
-#include "kernels/products.h"
-#include "simd/simd.h"
+#include "kernels/fetching.h"
+
+enum { FETCH_COLUMNS = 32 }; /* columns between calls of fetch_some */
 
 typedef enum { F32, F16, BF16 } float_kind;
 
@@ -23,20 +24,15 @@ INLINE void add_columns(vf sums[][FLOAT_ROWS], const uint8_t *const *rows, const
     }
 }
 
-INLINE void multiply_tile(const pm_product *product, int row, int token, int tokens, float_kind kind) {
+INLINE void multiply_tile(const pm_product *product, int row, int token, int tokens, float_kind kind, fetcher *ahead) {
     const uint8_t *rows[FLOAT_ROWS]; /* past the end, the last row again */
     UNROLLED for (int r = 0; r < FLOAT_ROWS; r++)
         rows[r] = product->weights + (size_t)at_most(row + r, product->rows - 1) * product->stride;
-    /* The first tokens fetch the rows that follow; later ones fetch what is already there. */
-    const bool last = row + FLOAT_ROWS >= product->rows;
-    uintptr_t ahead = (uintptr_t)rows[0];
-    if (token == 0) ahead = !last ? ahead + FLOAT_ROWS * product->stride : product->next ? (uintptr_t)product->next : ahead;
 
     vf sums[FLOAT_TOKENS][FLOAT_ROWS] = {0};
-    const size_t step_bytes = FLOAT_ROWS * LANES * bytes_of(kind);
     int column = 0;
-    ROLLED for (; column + LANES <= product->columns; column += LANES, ahead += step_bytes) {
-        UNROLLED for (size_t at = 0; at < step_bytes; at += CACHE_LINE) prefetch(ahead + at);
+    ROLLED for (; column + LANES <= product->columns; column += LANES) {
+        if (column % FETCH_COLUMNS == 0) fetch_some(ahead);
         add_columns(sums, rows, product->inputs + token, column, LANES, tokens, kind);
     }
     if (column < product->columns)
@@ -46,15 +42,18 @@ INLINE void multiply_tile(const pm_product *product, int row, int token, int tok
             product->sums[(token + t) * PM_PANEL_ROWS + row + r] = sum_lanes(sums[t][r]);
 }
 
-INLINE void multiply_rows(const pm_product *product, int token, int tokens, float_kind kind) {
-    ROLLED for (int row = 0; row < product->rows; row += FLOAT_ROWS) multiply_tile(product, row, token, tokens, kind);
+INLINE void multiply_rows(const pm_product *product, int token, int tokens, float_kind kind, fetcher *ahead) {
+    ROLLED for (int row = 0; row < product->rows; row += FLOAT_ROWS) multiply_tile(product, row, token, tokens, kind, ahead);
 }
 
+/* The first tokens do all the fetching. */
 INLINE void multiply(const pm_product *product, float_kind kind) {
+    fetcher ahead = start_fetching(product, FLOAT_ROWS, CACHE_LINE);
+    ahead.pace = FLOAT_ROWS * FETCH_COLUMNS * (int)bytes_of(kind) / CACHE_LINE;
     int token = 0;
-    for (; token + FLOAT_TOKENS <= product->tokens; token += FLOAT_TOKENS) multiply_rows(product, token, FLOAT_TOKENS, kind);
-    for (; token + 2 <= product->tokens; token += 2) multiply_rows(product, token, 2, kind);
-    if (token < product->tokens) multiply_rows(product, token, 1, kind);
+    for (; token + FLOAT_TOKENS <= product->tokens; token += FLOAT_TOKENS) multiply_rows(product, token, FLOAT_TOKENS, kind, &ahead);
+    for (; token + 2 <= product->tokens; token += 2) multiply_rows(product, token, 2, kind, &ahead);
+    if (token < product->tokens) multiply_rows(product, token, 1, kind, &ahead);
 }
 
 INLINE void dequantize(const uint8_t *weights, float *values, size_t count, float_kind kind) {

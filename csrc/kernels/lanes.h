@@ -7,8 +7,7 @@
  *     total = fused(fused(offset, sum of x, dot(code - zero, x) * scale), scale of x, total) */
 #pragma once
 
-#include "kernels/products.h"
-#include "simd/simd.h"
+#include "kernels/fetching.h"
 
 typedef enum { PLAIN, ZEROED, OFFSET } code_bias;
 
@@ -32,17 +31,6 @@ enum {
     UNPACK_COST = 2,   /* unpacking takes about as long as multiplying this many tokens */
 };
 
-/* Weights are fetched a few lines at a time in address order: LANES strided rows defeat the hardware. */
-typedef struct {
-    uintptr_t next, end;
-    int pace; /* lines for each group */
-} fetcher;
-
-INLINE void fetch_some(fetcher *ahead) {
-    if (ahead->next >= ahead->end) return;
-    ROLLED for (int line = 0; line < ahead->pace; line++, ahead->next += CACHE_LINE) prefetch(ahead->next);
-}
-
 typedef struct {
     code_group groups[PANEL_GROUPS][TILE_VECTORS];
     vu zero_shift;
@@ -51,10 +39,11 @@ typedef struct {
 typedef struct {
     code_layout layout;
     bool direct;
-    fetcher ahead;
-    const pm_block *input; /* direct: the token's next block, and the rows' totals */
+    const pm_block *input; /* direct: the token's next block, the rows' totals, and what to fetch */
     vf total;
+    uintptr_t fetch_from[FETCH_PASSES];
     code_group *unpacked; /* otherwise: the next group of a panel */
+    fetcher *ahead;
 } code_sink;
 
 INLINE int zero_of(code_layout layout) { return layout.bits == 8 ? SIGNED_ZERO : layout.zero; }
@@ -104,15 +93,15 @@ INLINE void emit(code_sink *sink, code_group *group) {
     if (layout.bits == 8) UNROLLED for (int j = 0; j < 8; j++) group->codes[j] = signed_codes(group->codes[j]);
     if (sink->direct) {
         const int bytes = LANES * layout.block_bytes * PM_GROUP / layout.block;
-        UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE) prefetch(sink->ahead.next + (unsigned)at);
-        sink->ahead.next += (unsigned)bytes;
+        fetch_here(&sink->fetch_from[0], bytes);
         vf totals[1][TILE_VECTORS] = {{sink->total}};
         multiply_group(group, &sink->input, totals, zero_shift(layout), 1, 1, layout.bits, bias_of(layout), layout.runs);
         sink->total = totals[0][0];
+        fetch_here(&sink->fetch_from[1], bytes);
         sink->input++;
         return;
     }
-    fetch_some(&sink->ahead);
+    fetch_some(sink->ahead);
     UNROLLED for (int j = 0; j < 8; j++) sink->unpacked->codes[j] = group->codes[j];
     UNROLLED for (int run = 0; run < layout.runs; run++) {
         sink->unpacked->scale[run] = group->scale[run];
@@ -139,14 +128,12 @@ INLINE void multiply_tile(tile_work *work, int tokens, int bits, code_bias bias,
             totals[t][v] = work->first_group ? load(work->sums + t * PM_PANEL_ROWS + v * LANES) : (vf){0};
     }
     const code_panel *panel = work->panel;
-    fetcher ahead = work->ahead;
     ROLLED for (int g = 0, groups = work->groups; g < groups; g++) {
         const pm_block *x[TILE_TOKENS];
         UNROLLED for (int t = 0; t < tokens; t++) x[t] = rows[t] + g;
-        fetch_some(&ahead);
+        fetch_some(&work->ahead);
         multiply_group(panel->groups[g], x, totals, panel->zero_shift, TILE_VECTORS, tokens, bits, bias, runs);
     }
-    work->ahead.next = ahead.next;
     UNROLLED for (int t = 0; t < tokens; t++)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) store(work->sums + t * PM_PANEL_ROWS + v * LANES, totals[t][v]);
 }
@@ -160,7 +147,7 @@ INLINE void multiply_any_tile(tile_work *work, int tokens, int bits, code_bias b
 }
 
 /* Formats with like codes share a tile, and the compiler drops the tiles that none uses. */
-#define TILES_BY_BITS(each, bias, runs) \
+#define TILES_BY_BITS(each, bias, runs)                                                                                \
     each(4, bias, runs) each(5, bias, runs) each(6, bias, runs) each(7, bias, runs) each(8, bias, runs)
 #define ALL_TILES(each)                                                                                                \
     TILES_BY_BITS(each, PLAIN, 1) TILES_BY_BITS(each, ZEROED, 1) TILES_BY_BITS(each, OFFSET, 1)                        \
@@ -174,7 +161,7 @@ ALL_TILES(DEFINE_TILE)
 
 INLINE tile_function *tile_for(code_layout layout) {
     const int width = dot_steps(layout.bits) ? at_least(layout.bits, 4) : 4;
-#define MATCH_TILE(bits, bias, count) \
+#define MATCH_TILE(bits, bias, count)                                                                                  \
     if (width == bits && bias_of(layout) == bias && layout.runs == count) return tile_##bits##_##bias##_##count;
     ALL_TILES(MATCH_TILE)
     return NULL;
@@ -203,8 +190,7 @@ static void multiply_by_panels(const pm_product *product, code_layout layout, fi
     const int group_lines = (TILE_ROWS * layout.block_bytes / block_groups + CACHE_LINE - 1) / CACHE_LINE;
     const int fill_pace = group_lines * UNPACK_COST / (product->tokens + UNPACK_COST) / TILE_VECTORS;
     const int tile_pace = (group_lines - fill_pace * TILE_VECTORS + tiles - 1) / tiles;
-    tile_work work = {.panel = &panel, .ahead.next = (uintptr_t)product->next};
-    if (product->next) work.ahead.end = work.ahead.next + (size_t)product->rows * product->stride;
+    tile_work work = {.panel = &panel, .ahead = start_fetching(product, TILE_ROWS, CACHE_LINE)};
 
     for (int row = 0; row < product->rows; row += TILE_ROWS)
         for (work.first_group = 0; work.first_group < groups; work.first_group += PANEL_GROUPS) {
@@ -261,9 +247,8 @@ static void dequantize_by_panels(const uint8_t *blocks, float *values, size_t co
 #define LANE_FORMAT(name, ...)                                                                                         \
     INLINE code_layout layout_##name(void) { return (code_layout){__VA_ARGS__}; }                                      \
     static void fill_##name(const uint8_t *rows, size_t stride, int blocks, code_group *groups, fetcher *ahead) {      \
-        code_sink sink = {.layout = layout_##name(), .ahead = *ahead, .unpacked = groups};                             \
+        code_sink sink = {.layout = layout_##name(), .ahead = ahead, .unpacked = groups};                              \
         ROLLED for (int b = 0; b < blocks; b++) unpack_##name(rows + b * sink.layout.block_bytes, stride, &sink);      \
-        ahead->next = sink.ahead.next;                                                                                 \
     }                                                                                                                  \
     static void multiply_##name(const pm_product *product) {                                                           \
         if (product->tokens > 1 || product->rows % LANES) {                                                            \
@@ -271,14 +256,18 @@ static void dequantize_by_panels(const uint8_t *blocks, float *values, size_t co
             return;                                                                                                    \
         }                                                                                                              \
         code_sink sink = {.layout = layout_##name(), .direct = true};                                                  \
-        sink.ahead.next = (uintptr_t)(product->next ? product->next : product->weights);                               \
+        const size_t step = (size_t)(LANES * sink.layout.block_bytes);                                                 \
+        fetcher ahead = start_fetching(product, LANES, step);                                                          \
         const size_t stride = product->stride;                                                                         \
         const int blocks = product->columns / sink.layout.block;                                                       \
         ROLLED for (int row = 0; row < product->rows; row += LANES) {                                                  \
             const uint8_t *rows = product->weights + (size_t)row * stride;                                             \
             sink.input = product->inputs[0];                                                                           \
             sink.total = (vf){0};                                                                                      \
-            ROLLED for (int b = 0; b < blocks; b++) unpack_##name(rows + b * sink.layout.block_bytes, stride, &sink);  \
+            ROLLED for (int b = 0; b < blocks; b++) {                                                                  \
+                take_bytes(&ahead, step, sink.fetch_from);                                                             \
+                unpack_##name(rows + b * sink.layout.block_bytes, stride, &sink);                                      \
+            }                                                                                                          \
             store(product->sums + row, sink.total);                                                                    \
         }                                                                                                              \
     }                                                                                                                  \

@@ -23,8 +23,9 @@ typedef struct {
  * Nothing outside the rows is read, and no alignment is assumed of them. */
 typedef struct {
     const uint8_t *weights;    /* [rows][stride] */
-    const uint8_t *next;       /* a like panel to prefetch, or NULL */
-    size_t stride;             /* bytes */
+    const uint8_t *next[2];    /* like panels that follow, to prefetch; any address will do */
+    size_t *fetched;           /* how many bytes from `weights` on were prefetched; then, from `next[0]` on */
+    size_t stride, row_bytes;
     int rows;                  /* 1 to PM_PANEL_ROWS */
     int columns;               /* whole blocks */
     int tokens;

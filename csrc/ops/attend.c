@@ -110,9 +110,9 @@ static share share_of(const pm_op *op, const pm_worker *worker, int item) {
     return mine;
 }
 
-static pm_extent first_span(const pm_op *op, const pm_worker *worker, int item) {
+static const uint8_t *read_span(const pm_op *op, const pm_worker *worker, int item, int number) {
     const share mine = share_of(op, worker, item);
-    return (pm_extent){(const uint8_t *)span_of(op, worker->step, mine.token, mine.span, mine.kv_head), 0};
+    return number < mine.spans ? (const uint8_t *)span_of(op, worker->step, mine.token, mine.span + number, mine.kv_head) : NULL;
 }
 
 /* A thread's scratch, in this order. */
@@ -149,7 +149,7 @@ static void write_answers(const pm_op *op, const pm_worker *worker, const share 
 }
 
 /* Operands: queries, and an optional sink for each head. */
-static void attend(const pm_op *op, const pm_worker *worker, int item, const uint8_t *next) {
+static void attend(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     const pm_attention_kernels *kernels = &worker->kernels->attention;
     const pm_step *step = worker->step;
     const pm_cache_shape *shape = &op->cache.shape;
@@ -179,7 +179,7 @@ static void attend(const pm_op *op, const pm_worker *worker, int item, const uin
                              .scratch = worker->scratch};
         kernels->open(&work, max_int(b->from - work.start, 0), min_int(b->to - work.start, PM_SPAN), tiles);
         work.next = span + 1 < mine.span + mine.spans ? (const void *)span_of(op, step, mine.token, span + 1, mine.kv_head)
-                                                      : next ? (const void *)next : work.span;
+                                                      : ahead->next[0] ? (const void *)ahead->next[0] : work.span;
         for (int q = 0; q < count; q += PM_SPAN_QUERIES, work.next = NULL) {
             work.count = min_int(PM_SPAN_QUERIES, count - q);
             work.queries = queries + q, work.codes = codes + q * code_width, work.softmaxes = (char *)softmax_at(op, softmaxes, q);
@@ -198,4 +198,4 @@ static void attend(const pm_op *op, const pm_worker *worker, int item, const uin
 }
 
 const pm_op_class pm_store = {.row = store};
-const pm_op_class pm_attend = {NULL, prepare, first_span, attend, workspace, scratch};
+const pm_op_class pm_attend = {NULL, prepare, read_span, attend, workspace, scratch};

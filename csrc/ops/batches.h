@@ -27,21 +27,3 @@ batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_v
 
 /* Choose the panels in an item, so that `units` times a slice's items keep every thread busy. Returns the items. */
 int pm_cut_panels(batch_list *list, const pm_worker *worker, int units, int fewest_items, int most_panels);
-
-static inline const uint8_t *panel_of(const pm_matrix *matrix, int slice, int panel) {
-    return matrix->slices[slice] + (size_t)panel * PM_PANEL_ROWS * matrix->stride;
-}
-
-static inline pm_extent panel_extent(const pm_matrix *matrix, int slice, int panel) {
-    return (pm_extent){panel_of(matrix, slice, panel), (size_t)min_int(PM_PANEL_ROWS, matrix->rows - panel * PM_PANEL_ROWS) * matrix->stride};
-}
-
-/* Multiply one panel by a batch's inputs, into `sums`. */
-static inline pm_sums multiply_panel(const pm_worker *worker, const pm_matrix *matrix, batch b, int panel,
-                                     const void *const *inputs, float *sums, const uint8_t *next) {
-    const int row = panel * PM_PANEL_ROWS, rows = min_int(PM_PANEL_ROWS, matrix->rows - row);
-    worker->kernels->formats[matrix->format].multiply(
-        &(pm_product){panel_of(matrix, b.slice, panel), next, matrix->stride, rows, matrix->columns, b.count, inputs, sums});
-    return (pm_sums){sums, matrix->bias ? matrix->bias + (size_t)b.slice * matrix->rows + row : NULL,
-                     matrix->scales ? matrix->scales[b.slice] : 1, rows, b.count};
-}

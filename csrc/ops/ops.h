@@ -16,17 +16,18 @@ typedef struct {
     atomic_int *bad_router; /* the lowest layer whose router met a value that is not finite */
 } pm_worker;
 
+/* What a thread will read after its item, for prefetching. */
 typedef struct {
-    const uint8_t *start;
-    size_t bytes;
-} pm_extent;
+    const uint8_t *next[2]; /* the first reads of its next item, or NULL */
+    size_t fetched;         /* as in pm_product */
+} pm_ahead;
 
 typedef struct {
     void (*row)(const pm_op *op, const pm_worker *worker, int token); /* row ops have only this and `scratch` */
     int (*prepare)(const pm_op *op, const pm_worker *worker);         /* fills the workspace; returns the items */
-    pm_extent (*first_read)(const pm_op *op, const pm_worker *worker, int item); /* optional, for prefetching */
-    /* `next` is where the thread's next item starts reading, or NULL. */
-    void (*run)(const pm_op *op, const pm_worker *worker, int item, const uint8_t *next);
+    /* Optional: the `number`-th panel or span that an item reads, or NULL if it has no more. */
+    const uint8_t *(*read)(const pm_op *op, const pm_worker *worker, int item, int number);
+    void (*run)(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead);
     size_t (*workspace)(const pm_op *op, int capacity);
     size_t (*scratch)(const pm_op *op);
 } pm_op_class;

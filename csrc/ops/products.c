@@ -17,14 +17,68 @@ typedef struct {
 
 static size_t scratch(const pm_op *op) { return (void)op, sizeof(room); }
 
+/* An item's panels, in the order that it reads them: by batch, then by place in the slice, then by matrix. */
 typedef struct {
-    batch batch;
-    int begin, end; /* panels */
+    const pm_op *op;
+    const batch *batches;
+    int batch_count, begin, end, matrices;
 } share;
 
-static share share_of(const batch_list *list, int item) {
+static share share_of(const pm_op *op, const pm_worker *worker, int item) {
+    const batch_list *list = workspace_of(op, worker);
     const int begin = item % list->batch_items * list->item_panels;
-    return (share){list->batches[item / list->batch_items], begin, min_int(begin + list->item_panels, list->panels)};
+    return (share){op, list->batches + item / list->batch_items, op->kind == PM_DOWN ? list->count : 1, begin,
+                   min_int(begin + list->item_panels, list->panels), op->matrices[1].count ? 2 : 1};
+}
+
+static int panel_count(const share *s) { return s->batch_count * (s->end - s->begin) * s->matrices; }
+
+static const uint8_t *panel_of(const share *s, int number) {
+    const pm_matrix *matrix = s->op->matrices + number % s->matrices;
+    const int place = number / s->matrices, panels = s->end - s->begin;
+    return matrix->slices[s->batches[place / panels].slice] + (size_t)(s->begin + place % panels) * PM_PANEL_ROWS * matrix->stride;
+}
+
+static const uint8_t *read_panel(const pm_op *op, const pm_worker *worker, int item, int number) {
+    const share s = share_of(op, worker, item);
+    return number < panel_count(&s) ? panel_of(&s, number) : NULL;
+}
+
+/* A walk through a share that keeps the two panels after the current one in view. */
+typedef struct {
+    share share;
+    const pm_worker *worker;
+    pm_ahead *ahead;
+    const uint8_t *coming[2];
+    int seen; /* panels that have come into view */
+} stream;
+
+/* Where nothing is known to follow, the last panel stands in: fetching it again costs no traffic. */
+static void look_further(stream *s) {
+    const int beyond = s->seen - panel_count(&s->share);
+    const uint8_t *panel = beyond < 0 ? panel_of(&s->share, s->seen) : s->ahead->next[beyond];
+    s->coming[0] = s->coming[1];
+    if (panel) s->coming[1] = panel;
+    s->seen++;
+}
+
+static stream open_stream(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
+    stream s = {share_of(op, worker, item), worker, ahead, {NULL, NULL}, 0};
+    look_further(&s), look_further(&s);
+    return s;
+}
+
+/* Multiply the stream's next panel, which is number `panel` of the batch's slice of `matrix`. */
+static pm_sums multiply_next(stream *s, const pm_matrix *matrix, batch b, int panel, const void *const *inputs, float *sums) {
+    const pm_format *format = s->worker->kernels->formats + matrix->format;
+    const int row = panel * PM_PANEL_ROWS, rows = min_int(PM_PANEL_ROWS, matrix->rows - row);
+    const uint8_t *weights = s->coming[0];
+    look_further(s);
+    format->multiply(&(pm_product){weights, {s->coming[0], s->coming[1]}, &s->ahead->fetched, matrix->stride,
+                                   (size_t)(matrix->columns / format->block) * (size_t)format->block_bytes, rows,
+                                   matrix->columns, b.count, inputs, sums});
+    return (pm_sums){sums, matrix->bias ? matrix->bias + (size_t)b.slice * matrix->rows + row : NULL,
+                     matrix->scales ? matrix->scales[b.slice] : 1, rows, b.count};
 }
 
 static int prepare_batches(const pm_op *op, const pm_worker *worker) {
@@ -32,25 +86,19 @@ static int prepare_batches(const pm_op *op, const pm_worker *worker) {
     return pm_cut_panels(list, worker, list->count, THREAD_ITEMS, ITEM_PANELS);
 }
 
-static pm_extent first_panel(const pm_op *op, const pm_worker *worker, int item) {
-    const share mine = share_of(workspace_of(op, worker), item);
-    return panel_extent(op->matrices, mine.batch.slice, mine.begin);
-}
-
 /* Operands: x, and third an optional routing. With one, each pick's product is the head of the output for its slot.
  * Without, each slice multiplies one head of x into one head of the output. */
-static void matmul(const pm_op *op, const pm_worker *worker, int item, const uint8_t *next) {
+static void matmul(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     const batch_list *list = workspace_of(op, worker);
-    const share mine = share_of(list, item);
-    const batch b = mine.batch;
+    stream panels = open_stream(op, worker, item, ahead);
+    const batch b = *panels.share.batches;
     room *r = worker->scratch;
     for (int t = 0; t < b.count; t++) {
         r->inputs[0][t] = head_of(worker, &op->in[0], list->tokens[b.first + t], op->slots ? 0 : b.slice);
         r->targets[t] = head_of(worker, &op->out, list->tokens[b.first + t], op->slots ? list->slots[b.first + t] : b.slice);
     }
-    for (int panel = mine.begin; panel < mine.end; panel++) {
-        const uint8_t *after = panel + 1 < mine.end ? panel_of(op->matrices, b.slice, panel + 1) : next;
-        const pm_sums sums = multiply_panel(worker, op->matrices, b, panel, r->inputs[0], r->sums[0], after);
+    for (int panel = panels.share.begin; panel < panels.share.end; panel++) {
+        const pm_sums sums = multiply_next(&panels, op->matrices, b, panel, r->inputs[0], r->sums[0]);
         worker->kernels->rows.write_sums(&sums, op->matmul.cap, r->targets, panel * PM_PANEL_ROWS);
     }
 }
@@ -59,11 +107,10 @@ static void matmul(const pm_op *op, const pm_worker *worker, int item, const uin
 static void *hidden_row(const pm_worker *worker, const pm_value *hidden, int pick) { return head_of(worker, hidden, 0, pick); }
 
 /* Matrices: up, and gate unless the activation has none. Operands: x for each of them, and an optional routing. */
-static void glu(const pm_op *op, const pm_worker *worker, int item, const uint8_t *next) {
+static void glu(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     const batch_list *list = workspace_of(op, worker);
-    const share mine = share_of(list, item);
-    const batch b = mine.batch;
-    const pm_matrix *up = op->matrices, *gate = op->expert.activation == PM_SQUARED_RELU ? NULL : op->matrices + 1;
+    stream panels = open_stream(op, worker, item, ahead);
+    const batch b = *panels.share.batches;
     room *r = worker->scratch;
     for (int t = 0; t < b.count; t++) {
         const int token = list->tokens[b.first + t];
@@ -73,10 +120,9 @@ static void glu(const pm_op *op, const pm_worker *worker, int item, const uint8_
     }
     pm_gating gating = {.activation = op->expert.activation, .limit = op->expert.limit, .quantized = op->expert.quantized};
     if (op->expert.weights_input) gating.input_weights = list->weights + b.first;
-    for (int panel = mine.begin; panel < mine.end; panel++) {
-        const uint8_t *after = panel + 1 < mine.end ? panel_of(up, b.slice, panel + 1) : next;
-        gating.up = multiply_panel(worker, up, b, panel, r->inputs[0], r->sums[0], gate ? panel_of(gate, b.slice, panel) : after);
-        gating.gate = gate ? multiply_panel(worker, gate, b, panel, r->inputs[1], r->sums[1], after) : gating.up;
+    for (int panel = panels.share.begin; panel < panels.share.end; panel++) {
+        gating.gate = gating.up = multiply_next(&panels, op->matrices, b, panel, r->inputs[0], r->sums[0]);
+        if (panels.share.matrices == 2) gating.gate = multiply_next(&panels, op->matrices + 1, b, panel, r->inputs[1], r->sums[1]);
         worker->kernels->rows.gate_sums(&gating, r->targets, panel * PM_PANEL_ROWS);
     }
 }
@@ -86,17 +132,13 @@ static int prepare_down(const pm_op *op, const pm_worker *worker) {
     return pm_cut_panels(list, worker, scope_size(op, worker->step) > 0, DOWN_THREAD_ITEMS, DOWN_PANELS);
 }
 
-static pm_extent first_down_panel(const pm_op *op, const pm_worker *worker, int item) {
-    const batch_list *list = workspace_of(op, worker);
-    return list->count ? panel_extent(op->matrices, list->batches[0].slice, item * list->item_panels) : (pm_extent){0};
-}
-
 /* Operands: the hidden rows and their routing. An item owns some output rows and visits experts in ascending id,
  * which fixes the order of each token's sum. */
-static void down(const pm_op *op, const pm_worker *worker, int item, const uint8_t *next) {
+static void down(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     const batch_list *list = workspace_of(op, worker);
     const pm_matrix *matrix = op->matrices;
-    const int begin = item * list->item_panels, end = min_int(begin + list->item_panels, list->panels);
+    stream panels = open_stream(op, worker, item, ahead);
+    const int begin = panels.share.begin, end = panels.share.end;
     const int first_row = begin * PM_PANEL_ROWS, rows = min_int(end * PM_PANEL_ROWS, matrix->rows) - first_row;
     if (!worker->step->keep_sums)
         for (int i = 0; i < scope_size(op, worker->step); i++)
@@ -111,16 +153,14 @@ static void down(const pm_op *op, const pm_worker *worker, int item, const uint8
             r->targets[t] = row_of(worker, &op->out, list->tokens[b.first + t]);
             ones[t] = 1;
         }
-        const uint8_t *following = i + 1 < list->count ? panel_of(matrix, list->batches[i + 1].slice, begin) : next;
         for (int panel = begin; panel < end; panel++) {
-            const uint8_t *after = panel + 1 < end ? panel_of(matrix, b.slice, panel + 1) : following;
-            const pm_sums sums = multiply_panel(worker, matrix, b, panel, r->inputs[0], r->sums[0], after);
+            const pm_sums sums = multiply_next(&panels, matrix, b, panel, r->inputs[0], r->sums[0]);
             const float *weights = op->expert.weights_input ? ones : list->weights + b.first;
             worker->kernels->rows.add_sums(&sums, weights, r->targets, panel * PM_PANEL_ROWS);
         }
     }
 }
 
-const pm_op_class pm_matmul = {NULL, prepare_batches, first_panel, matmul, pm_batch_workspace, scratch};
-const pm_op_class pm_glu = {NULL, prepare_batches, first_panel, glu, pm_batch_workspace, scratch};
-const pm_op_class pm_down = {NULL, prepare_down, first_down_panel, down, pm_batch_workspace, scratch};
+const pm_op_class pm_matmul = {NULL, prepare_batches, read_panel, matmul, pm_batch_workspace, scratch};
+const pm_op_class pm_glu = {NULL, prepare_batches, read_panel, glu, pm_batch_workspace, scratch};
+const pm_op_class pm_down = {NULL, prepare_down, read_panel, down, pm_batch_workspace, scratch};

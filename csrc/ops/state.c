@@ -19,8 +19,8 @@ static int prepare_conv(const pm_op *op, const pm_worker *worker) { return find_
 static size_t conv_scratch(const pm_op *op) { return (size_t)op->state.taps * sizeof(float *); }
 
 /* Operands: x, a kernel [taps][width], and an optional bias. The state is the last taps - 1 rows of x. */
-static void conv(const pm_op *op, const pm_worker *worker, int item, const uint8_t *next) {
-    (void)next;
+static void conv(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
+    (void)ahead;
     const int parts = pieces(op->width, CONV_CHANNELS), taps = op->state.taps;
     const int *starts = (const int *)workspace_of(op, worker) + item / parts;
     const int channel = item % parts * CONV_CHANNELS, count = min_int(CONV_CHANNELS, op->width - channel);
@@ -43,8 +43,8 @@ static void conv(const pm_op *op, const pm_worker *worker, int item, const uint8
 static int prepare_scan(const pm_op *op, const pm_worker *worker) { return find_sequences(op, worker) * op->heads; }
 
 /* Operands: queries and keys (`key_heads` of them), values, decays and strengths. */
-static void scan(const pm_op *op, const pm_worker *worker, int item, const uint8_t *next) {
-    (void)next;
+static void scan(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
+    (void)ahead;
     const pm_state_options options = op->state;
     const int *starts = (const int *)workspace_of(op, worker) + item / op->heads;
     const int head = item % op->heads;

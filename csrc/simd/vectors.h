@@ -25,8 +25,7 @@ INLINE vi magnitude_bits(vf values) { return (vi)values & 0x7fffffff; }
 INLINE int at_most(int a, int b) { return a < b ? a : b; }
 INLINE int at_least(int a, int b) { return a > b ? a : b; }
 
-/* Into the second-level cache: what is fetched ahead is often larger than the first. */
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 3); }
 
 /* Memory is never assumed to be aligned. */
 INLINE vf load(const void *from) {

@@ -1,0 +1,80 @@
+/* Asking for weights before they are needed.
+ *
+ * A kernel reads a strip of rows side by side, which defeats the hardware's prefetchers. So while it works it asks,
+ * in address order, for the bytes a strip and a little further on in the stream of panels. It asks twice, since a
+ * request is dropped whenever memory is busy, and a line that is then missed stalls the whole strip: on Zen 5 the
+ * second request takes one token from 75% of a bare read to 95%. */
+#pragma once
+
+#include "kernels/products.h"
+#include "simd/simd.h"
+
+enum {
+    FETCH_PASSES = 2,
+    FETCH_LEAD = 4096, /* beyond the strip, and between the passes: memory's latency times its bandwidth */
+};
+
+/* One pass: a panel's worth of bytes, which lie in two panels. */
+typedef struct {
+    uintptr_t next, end, then, then_end;
+} fetch_pass;
+
+typedef struct {
+    fetch_pass passes[FETCH_PASSES];
+    int pace; /* lines for each call of fetch_some */
+} fetcher;
+
+INLINE uintptr_t stream_panel(const pm_product *product, size_t number) {
+    return (uintptr_t)(number == 0 ? product->weights : product->next[number - 1]);
+}
+
+/* Begin a product whose strips have `strip_rows` rows, and which fetches in multiples of `step` bytes. */
+INLINE fetcher start_fetching(const pm_product *product, int strip_rows, size_t step) {
+    const size_t panel = (size_t)product->rows * product->stride, lead = (FETCH_LEAD + step - 1) / step * step;
+    fetcher ahead = {0};
+    size_t distance = (size_t)at_most(strip_rows, product->rows) * product->stride;
+    UNROLLED for (int pass = 0; pass < FETCH_PASSES; pass++) {
+        distance = distance + lead < 2 * panel ? distance + lead : 2 * panel;
+        const size_t number = distance > panel, offset = distance - number * panel;
+        const uintptr_t first = stream_panel(product, number), second = stream_panel(product, number + 1);
+        ahead.passes[pass] = (fetch_pass){first + offset, first + panel, second, second + offset};
+        if (pass > 0) continue;
+        /* What nobody has asked for yet. Loads cannot be dropped, but only this panel's rows may be read. */
+        const size_t own = product->stride > product->row_bytes ? 0 : distance < panel ? distance : panel;
+        size_t at = *product->fetched;
+        for (; at < own; at += CACHE_LINE) (void)*(const volatile uint8_t *)(product->weights + at);
+        for (; at < distance; at += CACHE_LINE) prefetch(stream_panel(product, at >= panel) + at - (at >= panel) * panel);
+        *product->fetched = distance;
+    }
+    return ahead;
+}
+
+/* Where each pass's next `bytes` are, for a caller that fetches exactly a panel in all. */
+INLINE void take_bytes(fetcher *ahead, size_t bytes, uintptr_t from[FETCH_PASSES]) {
+    UNROLLED for (int pass = 0; pass < FETCH_PASSES; pass++) {
+        fetch_pass *p = ahead->passes + pass;
+        from[pass] = p->next == p->end ? p->then : p->next;
+        p->end = p->next == p->end ? 0 : p->end;
+        p->next = from[pass] + bytes;
+    }
+}
+
+/* Keep prefetches where they were written. The compiler would gather them, and a burst is dropped. */
+INLINE void fetch_here(uintptr_t *from, int bytes) {
+    __asm__ volatile("" : : "r"(*from));
+    UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE) prefetch(*from + (unsigned)at);
+    *from += (unsigned)bytes;
+    __asm__ volatile("" : : "r"(*from));
+}
+
+/* One pass only: with several tokens, arithmetic leaves memory the time to take every request. */
+INLINE void fetch_some(fetcher *ahead) {
+    fetch_pass *p = ahead->passes;
+    if (p->next >= p->end) {
+        if (!p->then) return;
+        *p = (fetch_pass){p->then, p->then_end, 0, 0};
+    }
+    uintptr_t next = p->next;
+    ROLLED for (int line = 0; line < ahead->pace; line++, next += CACHE_LINE) prefetch(next);
+    p->next = next;
+}
