@@ -4,9 +4,11 @@ import argparse
 
 from pymoe.cli.console import note
 from pymoe.engine.layout import CACHE_TYPES
+from pymoe.engine.loaded import Engine
+from pymoe.engine.placement import ExpertPlacement
 from pymoe.files.overrides import parse_overrides
 from pymoe.model import Model, load
-from pymoe.sources import DEFAULT_MODEL
+from pymoe.sources import DEFAULT_MODEL, resolve
 
 
 def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
@@ -58,4 +60,13 @@ def open_model(args: argparse.Namespace, **instead: object) -> Model:
     trained = model._engine().file_schedule
     if not model.schedule.rescale and any(0 < ours < its for ours, its in zip(model.schedule, trained, strict=True)):
         note("hint: with fewer experts, --expert-rescale usually keeps more quality, and `pymoe tune` more still")
+    return model
+
+
+def open_unloaded(args: argparse.Namespace) -> Model:
+    """The model that the flags describe, for looking at: nothing reads its weights in."""
+    overrides, cache_types = parse_overrides(args.override_kv), (args.cache_type_k, args.cache_type_v)
+    engine = Engine(resolve(args.model, progress=True), 1, overrides, cache_types, ExpertPlacement())
+    model = Model(engine, args.expert_layers, args.ctx_size)
+    model.schedule = model.make_schedule(rescale=args.expert_rescale, floor=args.expert_floor)
     return model

@@ -1,0 +1,91 @@
+"""`pymoe inspect`: what a model is made of and what a token costs, without running it."""
+
+import argparse
+from collections import Counter
+from typing import Any
+
+from pymoe.cli.console import print_json
+from pymoe.cli.options import add_model_argument, add_running_arguments, open_unloaded
+from pymoe.engine.costs import weight_bytes
+from pymoe.engine.schedule_syntax import format_counts
+from pymoe.model import Model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+    add_running_arguments(parser, skip=("-t",))
+
+
+def run(args: argparse.Namespace) -> None:
+    model = open_unloaded(args)
+    facts = _facts(model)
+    if args.json:
+        print_json(facts)
+        return
+    for label, text in _summary(model, facts).items():
+        print(_printable(f"{label:<18}{text}"))
+    if args.tensors:
+        width = max(len(tensor["name"]) for tensor in facts["tensors"])
+        print()
+        for tensor in facts["tensors"]:
+            shape = " x ".join(map(str, tensor["shape"]))
+            print(_printable(f"{tensor['name']:<{width}}  {tensor['type']:<8}{shape:>20}{_size(tensor['bytes']):>12}"))
+
+
+def _facts(model: Model) -> dict[str, Any]:
+    engine, schedule = model._engine(), model.schedule
+    mixtures, tensors = engine.graph.mixtures, engine.file.tensors.values()
+    return engine.identity | {
+        "path": model.path,
+        "context_length": engine.context_length,
+        "ctx_size": model.ctx_size,
+        "moe_layers": list(mixtures),
+        "schedule": schedule,
+        "trained_schedule": [mixtures[layer].count if layer in mixtures else 0 for layer in range(len(schedule))],
+        "tensor_bytes": sum(tensor.nbytes for tensor in tensors),
+        "expert_bytes": sum(mixture.experts * mixture.expert_bytes for mixture in mixtures.values()),
+        "bytes_per_token": weight_bytes(engine.runner.logits, schedule),
+        "expert_bytes_per_token": sum(schedule[layer] * mixture.expert_bytes for layer, mixture in mixtures.items()),
+        "cache_bytes": engine.runner.storage.layout.bytes_for(model.ctx_size),
+        "tensors": [
+            {"name": tensor.name, "type": tensor.format.name, "shape": tensor.shape, "bytes": tensor.nbytes}
+            for tensor in tensors
+        ],
+    }
+
+
+def _summary(model: Model, facts: dict[str, Any]) -> dict[str, str]:
+    types: Counter[str] = Counter()
+    for tensor in facts["tensors"]:
+        types[tensor["type"]] += tensor["bytes"]
+    lines = {
+        "name": facts["name"],
+        "file": str(facts["path"]),
+        "architecture": facts["architecture"],
+        "blocks": f"{facts['block_count']}, of width {facts['embedding_length']}",
+        "vocabulary": f"{facts['vocab_size']:,} tokens",
+        "context": f"{facts['ctx_size']:,} tokens, whose cache takes {_size(facts['cache_bytes'])} when full",
+        "weights": f"{_size(facts['tensor_bytes'])} in {len(facts['tensors'])} tensors",
+        "formats": ", ".join(f"{name} {size / facts['tensor_bytes']:.1%}" for name, size in types.most_common()),
+        "read per token": "at most " * bool(model.schedule.floors) + _size(facts["bytes_per_token"]),
+    }
+    if layers := facts["moe_layers"]:
+        lines["read per token"] += f", of which {_size(facts['expert_bytes_per_token'])} are routed experts"
+        lines["experts"] = f"{facts['expert_count']} in {len(layers)} layers, {_size(facts['expert_bytes'])} in all"
+        lines["schedule"] = ", with ".join(
+            filter(None, [format_counts(model.schedule, layers), " and ".join(model.schedule.options)])
+        )
+        lines["trained with"] = format_counts(facts["trained_schedule"], layers)
+    return lines
+
+
+def _size(count: int) -> str:
+    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))
+    return f"{count / unit:,.1f} {name}"
+
+
+def _printable(line: str) -> str:
+    """Names come from a stranger's file, whose control characters must not reach a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

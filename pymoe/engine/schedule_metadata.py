@@ -1,0 +1,25 @@
+"""The metadata that stores a schedule in a GGUF file. `Engine` reads it back."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from pymoe.engine.loaded import Engine
+from pymoe.engine.schedule import Schedule
+from pymoe.engine.schedule_file import SCHEDULE_KEY, TRAINED_KEY, to_document
+from pymoe.errors import ScheduleError
+
+
+def schedule_metadata(engine: Engine, schedule: Schedule) -> dict[str, Any]:
+    """Keys to replace, with None for those to remove."""
+    mixtures, stored = engine.graph.mixtures, engine.file.metadata.typed
+    if not mixtures:
+        raise ScheduleError("the model has no experts to schedule")
+    count_key = engine.config.full_key("expert_used_count")
+    trained = stored.get(TRAINED_KEY, stored[count_key])
+    # Blocks that are dense or never run keep their entry: llama.cpp mostly takes block 0's for all, and 0 would not do.
+    counts = np.broadcast_to(trained, engine.config.block_count).astype(np.int32)
+    counts[list(mixtures)] = [schedule[layer] for layer in mixtures]
+    document = json.dumps(to_document(schedule)) if schedule.options else None
+    return {count_key: counts, TRAINED_KEY: trained, SCHEDULE_KEY: document}
