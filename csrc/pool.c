@@ -147,6 +147,8 @@ pm_pool *pm_pool_create(int threads, int cores) {
     return NULL;
 }
 
+uintptr_t pm_pool_handle(const pm_pool *pool, int thread) { return (uintptr_t)pool->members[thread].id; }
+
 void pm_pool_destroy(pm_pool *pool) {
     atomic_store(&pool->closing, true);
     announce(pool);

@@ -24,6 +24,9 @@ typedef struct pm_pool pm_pool;
 pm_pool *pm_pool_create(int threads, int cores);
 void pm_pool_destroy(pm_pool *pool);
 
+/* The pthread that works as `thread`, from 1 on, so that the caller can choose where it runs. */
+uintptr_t pm_pool_handle(const pm_pool *pool, int thread);
+
 /* One job at a time. The caller works too, as thread 0. */
 void pm_pool_run(pm_pool *pool, pm_job job);
 

@@ -116,6 +116,7 @@ cdef extern from "run.h" nogil:
     size_t pm_op_scratch(const pm_op *op)
     pm_pool *pm_pool_create(int threads, int cores)
     void pm_pool_destroy(pm_pool *pool)
+    size_t pm_pool_handle(const pm_pool *pool, int thread)
     pm_progress pm_run(const pm_program *program, pm_pool *pool, const pm_step *step, int start, int stop)
 
 cdef extern from "bandwidth.h" nogil:

@@ -42,6 +42,8 @@ class Step:
 class Pool:
     threads: int
     def __init__(self, threads: int, cores: int) -> None: ...
+    def handles(self) -> list[int]:
+        """The pthreads that work beside the caller."""
 
 class Program:
     def __init__(

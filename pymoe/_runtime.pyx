@@ -129,6 +129,9 @@ cdef class Pool:
         if not self.pool:
             raise MemoryError(f"cannot start {threads} threads")
 
+    def handles(self):
+        return [pm_pool_handle(self.pool, thread) for thread in range(1, self.threads)]
+
     def __dealloc__(self):
         # A forked child has a copy of the pool but none of its threads.
         if self.pool and self.process == getpid():

@@ -1,13 +1,16 @@
 """The public face of a model."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from pymoe.engine.choice import placement_for
 from pymoe.engine.generation import Completion, Generation
 from pymoe.engine.loaded import Engine
+from pymoe.engine.placement import ExpertReads
 from pymoe.engine.sampler import Sampling
 from pymoe.engine.schedule import Schedule
 from pymoe.engine.schedule_rules import ExpertLayers, Experts, PerLayer
@@ -31,10 +34,16 @@ def load(
     ctx_size: int | None = None,
     cache_type_k: str = "i16",
     cache_type_v: str = "i16",
+    prefer_resident: float = 0,
     progress: bool = False,
 ) -> "Model":
-    """Open a GGUF file, a checkpoint folder or a Hub id. `progress` shows downloads and conversions on a terminal."""
-    engine = Engine(resolve(source, progress), threads, override_kv, (cache_type_k, cache_type_v))
+    """Open a GGUF file, a checkpoint folder or a Hub id. `progress` shows downloads and conversions on a terminal.
+
+    Under a `memory_budget`, such as "4G", experts are read from the disk as they are picked. A model that does not fit
+    gets one unless it is "off". `prefer_resident` then gives experts in memory that lead in the router's logits.
+    """
+    place = placement_for(memory_budget, prefer_resident)
+    engine = Engine(resolve(source, progress), threads, override_kv, (cache_type_k, cache_type_v), place)
     return Model(engine, expert_layers, ctx_size)
 
 
@@ -59,6 +68,11 @@ class Model:
     @schedule.setter
     def schedule(self, expert_layers: ExpertLayers) -> None:
         self._schedule = self.make_schedule(expert_layers)
+
+    @property
+    def expert_reads(self) -> ExpertReads | None:
+        """Under a memory budget, the `budget`, `hits`, `misses`, `hit_rate` and `bytes_read` so far. Otherwise None."""
+        return copy.copy(self._engine().placement.reads)
 
     def make_schedule(
         self,

@@ -1,9 +1,13 @@
 """What pymoe asks of the operating system. Everything particular to Linux is here, and is optional elsewhere."""
 
 import ctypes
+import errno
+import fcntl
 import mmap
 import os
+import re
 import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,6 +17,13 @@ import numpy as np
 _LINUX = sys.platform == "linux"
 _MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22
 _HUGE_PAGE = 2 << 20
+_MPOL_DEFAULT, _MPOL_INTERLEAVE = 0, 3
+_MOST_NODES, _MOST_CPUS = 1024, 8192
+# The C library wraps none of these calls, and each architecture numbers them in its own way.
+_POLICY_CALLS = {
+    "x86_64": {"mbind": 237, "set_mempolicy": 238, "get_mempolicy": 239},
+    "aarch64": {"mbind": 235, "get_mempolicy": 236, "set_mempolicy": 237},
+}
 
 
 def usable_cpus() -> set[int]:
@@ -79,6 +90,74 @@ def prefer_huge_pages(mapped: np.ndarray) -> None:
 def prefault(mapped: np.ndarray) -> None:
     """Read mapped bytes in and enter them in the page tables: a prefetch of a page that is not there does nothing."""
     _advise(mapped, _MADV_POPULATE_READ)
+
+
+def open_uncached(path: Path) -> int:
+    """A descriptor whose reads pass by the page cache, where the file system allows. They must be of whole pages."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return os.open(path, os.O_RDONLY)
+    if hasattr(fcntl, "F_NOCACHE"):
+        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+    return descriptor
+
+
+def numa_nodes(root: Path = Path("/")) -> dict[int, set[int]]:
+    """By NUMA node, the CPUs that the process may use. Nodes that have none of them are left out."""
+    folder, usable = root / "sys/devices/system/node", usable_cpus()
+    nodes = {node: _listed(folder / f"node{node}/cpulist") & usable for node in sorted(_listed(folder / "online"))}
+    return {node: cpus for node, cpus in nodes.items() if cpus}
+
+
+def spread_threads(handles: Sequence[int]) -> None:
+    """Keep each pthread to one node, in proportion to the nodes' CPUs. The calling thread counts, but stays free."""
+    nodes = numa_nodes()
+    homes = [cpus for cpus in nodes.values() for _ in cpus]
+    for number, handle in enumerate(handles if len(nodes) > 1 else (), 1):
+        mask = _bit_mask(homes[number * len(homes) // (len(handles) + 1)], _MOST_CPUS)
+        _libc().pthread_setaffinity_np(ctypes.c_ulong(handle), ctypes.c_size_t(ctypes.sizeof(mask)), mask)
+
+
+def interleave(memory: np.ndarray) -> None:
+    """Deal the pages of reserved memory to the nodes in turn, so that every node's bandwidth serves each matrix."""
+    if nodes := _nodes_to_interleave():
+        _policy_call("mbind", memory.ctypes.data, memory.nbytes, _MPOL_INTERLEAVE, nodes, _MOST_NODES + 1, 0)
+
+
+def interleave_own_reads() -> None:
+    """The same for the pages of files that the calling thread brings into memory from now on."""
+    if nodes := _nodes_to_interleave():
+        _policy_call("set_mempolicy", _MPOL_INTERLEAVE, nodes, _MOST_NODES + 1)
+
+
+def _nodes_to_interleave() -> ctypes.Array | None:
+    """None if there is one node, or if the user has chosen a policy, as with numactl."""
+    nodes, policy = numa_nodes(), ctypes.c_int(-1)
+    if len(nodes) > 1:
+        _policy_call("get_mempolicy", ctypes.byref(policy), 0, 0, 0, 0)
+    return _bit_mask(nodes, _MOST_NODES) if policy.value == _MPOL_DEFAULT else None
+
+
+def _policy_call(name: str, *arguments: object) -> None:
+    """Like advice, it may be refused."""
+    if number := _POLICY_CALLS.get(os.uname().machine, {}).get(name):
+        _libc().syscall(*(ctypes.c_ulong(value) if isinstance(value, int) else value for value in (number, *arguments)))
+
+
+def _bit_mask(bits: Iterable[int], size: int) -> ctypes.Array:
+    mask = (ctypes.c_uint64 * (size // 64))()
+    for bit in bits:
+        mask[bit // 64] |= 1 << bit % 64
+    return mask
+
+
+def _listed(path: Path) -> set[int]:
+    """The numbers of a list such as 0-3,8-11."""
+    ranges = re.findall(r"([0-9]+)(?:-([0-9]+))?", _read(path))
+    return {number for first, last in ranges for number in range(int(first), int(last or first) + 1)}
 
 
 def _advise(memory: np.ndarray, advice: int) -> None:

@@ -1,7 +1,7 @@
 """An open model, as the rest of pymoe uses it: its file, graph, runner, schedules and text."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from pymoe.files.config import Config
 from pymoe.files.metadata import Metadata
 from pymoe.files.model_file import ModelFile
 from pymoe.files.overrides import checked_overrides
+from pymoe.graph.values import Graph
 from pymoe.models import assemble
 from pymoe.text.template import ChatTemplate
 from pymoe.text.tokenizer import Tokenizer
@@ -32,7 +33,7 @@ class Engine:
         threads: int | None = None,
         override_kv: Mapping[str, Any] | None = None,
         cache_types: tuple[str, str] = ("i16", "i16"),
-        placement: ExpertPlacement | None = None,
+        place: Callable[[ModelFile, Graph], ExpertPlacement] = MappedExperts,
     ) -> None:
         self.overrides = checked_overrides({} if override_kv is None else override_kv)
         self.file = ModelFile(path)
@@ -55,9 +56,8 @@ class Engine:
             self.default_schedule = self._rules(self.file_schedule).make(self.metadata[count_key])
         self.rules = self._rules(self.default_schedule)
 
-        self.placement = placement or MappedExperts()
         layout, pool = CacheLayout(self.graph, *cache_types), workers(threads)
-        self.placement.open(self.file, self.graph)
+        self.placement = place(self.file, self.graph)
         self.runner = Runner(logits, layout, pool, self.placement)
         # Whoever still runs steps holds the runner, so nothing is taken from under them.
         weakref.finalize(self.runner, self.placement.close)

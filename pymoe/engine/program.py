@@ -45,7 +45,7 @@ class Program:
         self.capacity, self.slots, self.workers, self.output = capacity, slots, workers, output
         kept_ops = set(kept)
         plan = plan_stages(output.graph, output.op, kept_ops, experts_apart)
-        self.stages = plan.stages
+        self.stages, self.tail = plan.stages, plan.tail
         self.stage_of = {op: number for number, stage in enumerate(plan.stages) for op in stage}
         compiled = {op: self._compile(op, layout, op in plan.tail) for op in self.stage_of}
 

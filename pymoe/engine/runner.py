@@ -9,7 +9,7 @@ import numpy as np
 from pymoe import _runtime
 from pymoe.engine.cache import Context, Storage
 from pymoe.engine.layout import CacheLayout
-from pymoe.engine.placement import ExpertPlacement
+from pymoe.engine.placement import ExpertPlacement, Work
 from pymoe.engine.policy import Policy
 from pymoe.engine.program import Program, address
 from pymoe.engine.schedule import Schedule
@@ -102,7 +102,7 @@ class Runner:
                 for (context, ids, wanted, _), state in zip(pieces, states, strict=True)
             ]
             step = _runtime.Step(records, len(self.storage.page_pools), address(logits), address(forced))
-            self.placement.run(program, step, pieces)
+            self.placement.run(Work(program, step, pieces, taps, logits))
             if taps:
                 self._collect(program, taps, tokens)
             for piece, state in zip(pieces, states, strict=True):

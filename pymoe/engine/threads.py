@@ -6,7 +6,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from pymoe import _runtime
 from pymoe.errors import InputError
-from pymoe.system import cpu_limit, default_threads
+from pymoe.system import cpu_limit, default_threads, spread_threads
 
 MAX_THREADS = 1024
 
@@ -31,7 +31,9 @@ class Workers:
         self, program: _runtime.Program, step: _runtime.Step, start: int, stop: int, keep_sums: bool
     ) -> tuple[int, int | None]:
         with self._guard.lock:
-            self._pool = self._pool or _runtime.Pool(self.count, cpu_limit())
+            if self._pool is None:
+                self._pool = _runtime.Pool(self.count, cpu_limit())
+                spread_threads(self._pool.handles())
             return program.run(self._pool, step, start, stop, keep_sums)
 
 

@@ -1,0 +1,211 @@
+"""Under a memory budget, results are those in RAM, and a file that changes is an error."""
+
+import os
+import shutil
+import signal
+from functools import cache
+
+import numpy as np
+import pytest
+from golden_models import CASES, MOE_CASES, expected, model_path
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pymoe
+from pymoe.engine.budget import Footprint, format_size, parse_size
+from pymoe.engine.runner import Piece, Taps
+from pymoe.engine.slots import ABSENT, Slots
+from pymoe.files.reader import Reader
+
+IDS = expected("qwen3moe")["tokens"].tolist()
+
+
+def budget(case, share):
+    """Room for about that share of the experts."""
+    engine = pymoe.load(model_path(case))._engine()
+    footprint = Footprint(engine.file, engine.graph)
+    return int((footprint.least_budget + share * footprint.expert_bytes) / (0.9 if share else 1))
+
+
+def decode(model, ids, schedule=None):
+    session = model.session(schedule)
+    return np.stack([session.eval([token]) for token in ids])
+
+
+@pytest.fixture
+def copied(tmp_path):
+    return shutil.copy(model_path("qwen3moe"), tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 2])
+@pytest.mark.parametrize("case", CASES)
+def test_logits_are_those_in_ram(case, share):
+    ids, schedule = expected(case)["tokens"], expected(case).get("schedule") if case in MOE_CASES else None
+    mapped, model = pymoe.load(model_path(case)), pymoe.load(model_path(case), memory_budget=budget(case, share))
+    wanted = mapped.logits(ids)
+    assert np.array_equal(model.logits(ids), wanted)
+    assert np.array_equal(model.session().eval(ids), wanted[-1])
+    assert np.array_equal(decode(model, ids[:6], schedule), mapped.logits(ids[:6], schedule))
+
+
+def test_quantised_experts_give_the_logits_in_ram(isa, monkeypatch):
+    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
+    path = model_path("gpt-oss-mxfp4")
+    model = pymoe.load(path, memory_budget=budget("gpt-oss-mxfp4", 0.3))
+    assert np.array_equal(model.logits(IDS), pymoe.load(path).logits(IDS)) and model.expert_reads.misses
+
+
+def test_mixed_steps_with_taps_and_forced_experts():
+    def run(**arguments):
+        model, taps = pymoe.load(model_path("qwen3moe"), **arguments), Taps(routing=True)
+        runner = model._engine().runner
+        contexts = [runner.context(model.make_schedule(count)) for count in (0, 1, 8)]
+        pieces = [Piece(contexts[0], IDS[:3], 0), Piece(contexts[1], IDS[:9], 2, {1: np.full((9, 1), 5)})]
+        logits = [runner.step([*pieces, Piece(contexts[2], IDS[:5])]), runner.step([Piece(contexts[0], IDS[:2], 0)])]
+        return np.concatenate([*logits, runner.step(pieces, taps)]), taps.experts[0][0]
+
+    for found, wanted in zip(run(memory_budget=budget("qwen3moe", 0.2)), run(), strict=True):
+        assert np.array_equal(found, wanted)
+
+
+def test_a_prompt_reads_each_expert_once_and_a_large_cache_never_again():
+    engine, taps = pymoe.load(model_path("qwen3moe"))._engine(), Taps(routing=True)
+    engine.runner.evaluate(engine.runner.context(engine.file_schedule), IDS, taps=taps)
+    picked = sum(len(np.unique(experts)) for experts in taps.experts.values())
+    small, large = (pymoe.load(model_path("qwen3moe"), memory_budget=budget("qwen3moe", share)) for share in (0, 2))
+    for model in (small, large, large):
+        model.logits(IDS)
+    assert (small.expert_reads.hits, small.expert_reads.misses) == (0, picked)
+    assert small.expert_reads.bytes_read == picked * engine.graph.mixtures[0].expert_bytes
+    assert (large.expert_reads.misses, large.expert_reads.hit_rate) == (picked, 0.5)
+
+
+def test_embedding_rows_are_forgotten_and_read_again(monkeypatch):
+    monkeypatch.setattr("pymoe.engine.streaming._TABLE_BYTES", 10_000)
+    model = pymoe.load(model_path("qwen3moe"), memory_budget="1G")
+    assert np.array_equal(decode(model, IDS[:8] * 2), pymoe.load(model_path("qwen3moe")).logits(IDS[:8] * 2))
+
+
+@pytest.mark.parametrize("case", ["qwen3moe", "deepseek2", "deepseek3"])
+def test_preferring_residents_reads_less_and_leaves_prompts_and_bans_alone(case):
+    size = budget(case, 0.5)
+    plain, leaning = (pymoe.load(model_path(case), memory_budget=size, prefer_resident=lead) for lead in (0, 5))
+    assert not np.array_equal(decode(plain, IDS), decode(leaning, IDS))
+    assert leaning.expert_reads.misses < plain.expert_reads.misses
+    assert np.array_equal(plain.logits(IDS), leaning.logits(IDS))
+    banned = plain.make_schedule(ban=dict.fromkeys(plain._engine().graph.mixtures, (0,)))
+    assert np.array_equal(decode(plain, IDS[:9], banned), decode(leaning, IDS[:9], banned))
+
+
+def overwrite(path):
+    with open(path, "r+b") as file:
+        file.write(b"junk")
+    os.utime(path, ns=(0, 0))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [(lambda path: os.truncate(path, 0), "has shrunk"), (os.unlink, "was deleted"), (overwrite, "was written to")],
+)
+@pytest.mark.parametrize("midway", [False, True])
+def test_a_file_that_changes_is_an_error(copied, harm, message, midway, monkeypatch):
+    session = pymoe.load(copied, memory_budget=budget("qwen3moe", 0)).session()
+    session.eval(IDS)
+    read, harms = Reader.read, [harm]
+
+    def read_after_harm(*arguments):
+        if len(session) and harms and arguments[1].size > 1000:
+            harms.pop()(copied)
+        read(*arguments)
+
+    if midway:
+        monkeypatch.setattr(Reader, "read", read_after_harm)
+    else:
+        harm(copied)
+    with pytest.raises(pymoe.ModelError, match=message):
+        session.eval(IDS)
+    assert len(session) == len(IDS)
+
+
+def test_a_step_that_is_interrupted_harms_no_later_one(monkeypatch):
+    model = pymoe.load(model_path("qwen3moe"), memory_budget=budget("qwen3moe", 0.3))
+    wanted = model.logits(IDS)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Slots, "fill", lambda *_: signal.raise_signal(signal.SIGINT))
+        model.logits(IDS[::-1])
+    assert np.array_equal(model.logits(IDS), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_reads_with_threads_of_its_own():
+    model = pymoe.load(model_path("qwen3moe"), memory_budget=budget("qwen3moe", 0))
+    wanted = model.logits(IDS)
+    if not (child := os.fork()):
+        try:
+            signal.alarm(60)
+            os._exit(0 if np.array_equal(model.logits(IDS), wanted) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_model_that_does_not_fit_gets_a_budget(monkeypatch):
+    path, available = model_path("qwen3moe"), budget("qwen3moe", 0.6)
+    assert pymoe.load(path).expert_reads is None
+    monkeypatch.setattr("pymoe.system.available_memory", lambda: available)
+    assert 0.5 * available < pymoe.load(path).expert_reads.budget < available
+    assert pymoe.load(path, memory_budget="off").expert_reads is None
+    monkeypatch.setattr("pymoe.system.available_memory", lambda: 1000)
+    assert pymoe.load(path).expert_reads is None
+
+
+def test_too_small_a_budget_names_one_that_works():
+    with pytest.raises(pymoe.InputError, match="needs at least") as caught:
+        pymoe.load(model_path("qwen3moe"), memory_budget="1K")
+    assert pymoe.load(
+        model_path("qwen3moe"), memory_budget=str(caught.value).split("least ")[1].split()[0]
+    ).expert_reads
+
+
+@given(st.floats(0, 1.5))
+def test_the_parts_stay_within_the_budget(share):
+    footprint = _puzzle_footprint()
+    size = footprint.least_budget + int(share * footprint.expert_bytes)
+    division = footprint.divide(size)
+    assert footprint.shared_bytes + division.working_bytes + division.cache_bytes <= size
+    assert min(division.slots.values()) >= 1
+
+
+@cache
+def _puzzle_footprint():
+    engine = pymoe.load(model_path("nemotron-puzzle"))._engine()
+    return Footprint(engine.file, engine.graph)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("1500M", 1500 << 20), ("4g", 4 << 30), (" 1.5 GiB ", 3 << 29), ("2KB", 2048), ("77", 77), (9, 9)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size <= parse_size(format_size(size))
+
+
+@pytest.mark.parametrize("size", ["", "G", "-1G", "0", "4X", "1e9", "nan", "4 G B", "9" * 400, 0, -5, True, 1.5, b"4G"])
+def test_bad_sizes(size):
+    with pytest.raises(pymoe.InputError, match="the memory budget is"):
+        pymoe.load(model_path("qwen3moe"), memory_budget=size)
+
+
+@pytest.mark.parametrize("margin", [-1, float("nan"), float("inf"), "1", None])
+def test_bad_margins(margin):
+    with pytest.raises(pymoe.InputError, match="preference for resident experts"):
+        pymoe.load(model_path("qwen3moe"), prefer_resident=margin)
+
+
+def test_the_experts_that_are_picked_most_stay():
+    slots = Slots(3, 8)
+    for expert in [0, 1, 0, 1, 0, 1, 2, 3, 4, 5, 6]:
+        slots.note_picks(slice(0, 8), np.arange(8) == expert, 1)
+        if not slots.hold(np.array([expert]), 1)[0]:
+            slots.fill(*slots.take(1), expert)
+    assert np.flatnonzero(slots.slot_of != ABSENT).tolist() == [0, 1, 6]
