@@ -33,7 +33,7 @@ class Engine:
         threads: int | None = None,
         override_kv: Mapping[str, Any] | None = None,
         cache_types: tuple[str, str] = ("i16", "i16"),
-        place: Callable[[ModelFile, Graph], ExpertPlacement] = MappedExperts,
+        placement: ExpertPlacement | Callable[[ModelFile, Graph], ExpertPlacement] = MappedExperts,
     ) -> None:
         self.overrides = checked_overrides({} if override_kv is None else override_kv)
         self.file = ModelFile(path)
@@ -57,7 +57,7 @@ class Engine:
         self.rules = self._rules(self.default_schedule)
 
         layout, pool = CacheLayout(self.graph, *cache_types), workers(threads)
-        self.placement = place(self.file, self.graph)
+        self.placement = placement(self.file, self.graph) if callable(placement) else placement
         self.runner = Runner(logits, layout, pool, self.placement)
         # Whoever still runs steps holds the runner, so nothing is taken from under them.
         weakref.finalize(self.runner, self.placement.close)
