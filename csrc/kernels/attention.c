@@ -1,11 +1,13 @@
 /* Attention of some queries over one span of the cache. */
 #include "kernels/attention.h"
 
+#include "kernels/fetching.h"
 #include "kernels/functions.h"
 
 enum {
     PAIR_TILES = PAIR_VECTORS * LANES / PM_TILE,
     SPAN_VECTORS = PM_SPAN / LANES,
+    PASS_QUERIES = 8,
     SOFTMAX_DEGREE = 4, /* probabilities are rounded to 15 bits anyway */
 };
 
@@ -18,7 +20,7 @@ typedef struct {
     uintptr_t ahead; /* fetched at the rate that tiles are read; or 0 */
 } pair_product;
 
-INLINE void multiply_pair_tile(const pair_product *p, int tile, int query, int vectors, int queries, uintptr_t ahead) {
+INLINE void multiply_pair_tile(const pair_product *p, int tile, int query, int vectors, int queries, uintptr_t ahead, size_t pace) {
     pair_sums sums[PAIR_QUERIES][PAIR_VECTORS] = {0};
     const char *tiles = p->tiles + (size_t)tile * p->tile_stride, *rows = p->rows + (size_t)query * p->row_stride;
     const size_t tile_stride = p->tile_stride, row_stride = p->row_stride;
@@ -26,7 +28,11 @@ INLINE void multiply_pair_tile(const pair_product *p, int tile, int query, int v
         vi pairs[PAIR_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++)
             pairs[v] = load_ints(tiles + (size_t)(v * LANES / PM_TILE) * tile_stride + v * LANES % PM_TILE * 4);
-        if (ahead) UNROLLED for (int line = 0; line < vectors * LANES / PM_TILE; line++, ahead += CACHE_LINE) prefetch(ahead);
+        if (ahead)
+            UNROLLED for (int line = 0; line < vectors * LANES / PM_TILE; line++, ahead += pace) {
+                prefetch(ahead);
+                prefetch(ahead - FETCH_LEAD);
+            }
         UNROLLED for (int q = 0; q < queries; q++) {
             const int32_t pair = load_word(rows + (size_t)q * row_stride);
             UNROLLED for (int v = 0; v < vectors; v++) sums[q][v] = pair_dot(sums[q][v], pairs[v], pair);
@@ -39,10 +45,14 @@ INLINE void multiply_pair_tile(const pair_product *p, int tile, int query, int v
 }
 
 INLINE void multiply_pair_tiles(const pair_product *p, int tile, int tiles, int count) {
-    for (int done = 0, left = (count + PAIR_QUERIES - 1) / PAIR_QUERIES; left; left--) {
-        const int queries = (count - done + left - 1) / left;
-        const uintptr_t ahead = p->ahead && done == 0 ? p->ahead + (size_t)tile * p->tile_stride : 0;
-#define TILE_OF(n) if (n <= PAIR_QUERIES && queries == n) multiply_pair_tile(p, tile, done, tiles * PM_TILE / LANES, n, ahead);
+    /* The first few passes over these tiles share the fetching, so that memory works while they do. */
+    const int passes = (count + PAIR_QUERIES - 1) / PAIR_QUERIES, sharing = passes >= 4 ? 4 : at_most(passes, 2);
+    const size_t pace = (size_t)(CACHE_LINE / sharing);
+    for (int done = 0, pass = 0; pass < passes; pass++) {
+        const int queries = (count - done + passes - pass - 1) / (passes - pass);
+        const size_t from = (size_t)tile * p->tile_stride + (size_t)(pass * tiles * p->steps) * pace;
+        const uintptr_t ahead = p->ahead && pass < sharing ? p->ahead + from : 0;
+#define TILE_OF(n) if (n <= PAIR_QUERIES && queries == n) multiply_pair_tile(p, tile, done, tiles * PM_TILE / LANES, n, ahead, pace);
         TILE_OF(1) else TILE_OF(2) else TILE_OF(3) else TILE_OF(4) else TILE_OF(5) else TILE_OF(6)
         done += queries;
     }
@@ -57,31 +67,73 @@ typedef struct {
     float largest, total, scale; /* as in pm_softmax; and from integer sums to weighted values */
 } span_softmax;
 
-/* Turn integer scores into integer weights on the values, for vectors [begin, end) of a span. With `masked`,
- * positions outside [first, last) get no weight; those inside get the same either way. */
-INLINE span_softmax weigh(const pm_span *span, const int32_t *scores, float scale, int16_t *weights, int begin, int end,
-                          bool masked, int first, int last) {
-    vf values[SPAN_VECTORS], largest = splat(PM_NO_SCORE);
-#define SEEN(v) ((lane_numbers() + (v) * LANES >= first) & (lane_numbers() + (v) * LANES < last))
-    for (int v = begin; v < end; v++) {
-        values[v] = to_floats(load_ints(scores + v * LANES)) * load(span->key_scales + v * LANES);
-        largest = larger(largest, masked ? choose(SEEN(v), values[v], largest) : values[v]);
+/* Scores become weights on the values in three passes. Each ends in a reduction that the next must wait for, so a
+ * pass runs over several queries before the next begins. */
+typedef struct {
+    int begin, end;  /* the vectors that any query sees */
+    int first, last; /* the positions that this one sees */
+} span_view;
+
+INLINE bool sees_all(span_view view) { return view.first <= 0 && view.last >= PM_SPAN; }
+
+/* Positions that a query sees give the same numbers whether or not others are masked. */
+INLINE vf if_seen(span_view view, bool masked, int v, vf values, vf otherwise) {
+    const vi positions = lane_numbers() + v * LANES;
+    return masked ? choose((positions >= view.first) & (positions < view.last), values, otherwise) : values;
+}
+
+#define EACH_VECTOR for (int v = masked ? view.begin : 0; v < (masked ? view.end : SPAN_VECTORS); v++)
+
+/* From integers to floats, in place. Returns the largest. */
+INLINE float scale_scores(const pm_span *span, int32_t *scores, span_view view, bool masked) {
+    vf largest = splat(PM_NO_SCORE);
+    EACH_VECTOR {
+        const vf values = to_floats(load_ints(scores + v * LANES)) * load(span->key_scales + v * LANES);
+        store(scores + v * LANES, values);
+        largest = larger(largest, if_seen(view, masked, v, values, splat(PM_NO_SCORE)));
     }
-    const float top = max_lanes(largest) * scale;
+    return max_lanes(largest);
+}
+
+/* From scores to probabilities times the values' scales, in place. */
+INLINE void exponentiate(const pm_span *span, int32_t *scores, float scale, span_softmax *found, span_view view, bool masked) {
+    const vf minus_top = splat(-found->largest);
     vf total = {0}, weight_sum = {0}, weight_top = splat(1e-30f);
-    for (int v = begin; v < end; v++) {
-        vf odds = decay_exp2(fused(values[v], splat(scale), splat(-top)), SOFTMAX_DEGREE);
-        values[v] = odds * load(span->value_scales + v * LANES);
-        if (masked) odds = choose(SEEN(v), odds, (vf){0}), values[v] = choose(SEEN(v), values[v], (vf){0});
-        total += odds;
-        weight_sum += values[v];
-        weight_top = larger(weight_top, values[v]);
+    EACH_VECTOR {
+        const vf odds = decay_exp2(fused(load(scores + v * LANES), splat(scale), minus_top), SOFTMAX_DEGREE);
+        const vf weights = if_seen(view, masked, v, odds * load(span->value_scales + v * LANES), (vf){0});
+        store(scores + v * LANES, weights);
+        total += if_seen(view, masked, v, odds, (vf){0});
+        weight_sum += weights;
+        weight_top = larger(weight_top, weights);
     }
     /* (262,000 + rounding) * 8,191 is below 2^31. A NaN in the sum reaches the scale. */
     const float by_top = max_lanes(weight_top) * (1.0f / 32767), by_sum = sum_lanes(weight_sum) * (1.0f / 262000);
-    const float unit = by_top > by_sum ? by_top : by_sum, inverse = 1.0f / unit;
-    for (int v = begin; v < end; v++) store_i16(weights + v * LANES, nearest(values[v] * inverse));
-    return (span_softmax){top, sum_lanes(total), unit};
+    found->total = sum_lanes(total);
+    found->scale = by_top > by_sum ? by_top : by_sum;
+}
+
+INLINE void round_weights(const int32_t *scores, float scale, int16_t *weights, span_view view, bool masked) {
+    const float inverse = 1.0f / scale;
+    EACH_VECTOR store_i16(weights + v * LANES, nearest(load(scores + v * LANES) * inverse));
+}
+
+INLINE span_view view_of(const pm_attention *work, int query, int begin, int end) {
+    return (span_view){begin * PM_TILE / LANES, end * PM_TILE / LANES, work->queries[query].first - work->start,
+                       work->queries[query].last - work->start};
+}
+
+INLINE void weigh(const pm_attention *work, int begin, int end, bool masked, int32_t *scores, int16_t *weights, span_softmax *found) {
+    const pm_span *span = work->span;
+    for (int first = 0; first < work->count; first += PASS_QUERIES) {
+        const int last = at_most(first + PASS_QUERIES, work->count);
+        for (int q = first; q < last; q++)
+            found[q].largest = scale_scores(span, scores + q * PM_SPAN, view_of(work, q, begin, end), masked) * work->queries[q].scale;
+        for (int q = first; q < last; q++)
+            exponentiate(span, scores + q * PM_SPAN, work->queries[q].scale, found + q, view_of(work, q, begin, end), masked);
+        for (int q = first; q < last; q++)
+            round_weights(scores + q * PM_SPAN, found[q].scale, weights + q * PM_SPAN, view_of(work, q, begin, end), masked);
+    }
 }
 
 INLINE void fold_in(pm_softmax *into, span_softmax later, const void *weighted, bool integers, int width) {
@@ -106,7 +158,9 @@ static void attend(const pm_attention *work) {
     const size_t key_width = (size_t)pm_padded(work->shape->key_width);
     const int value_width = pm_padded(work->shape->value_width);
     int first = PM_SPAN, last = 0;
+    bool masked = false;
     for (int q = 0; q < work->count; q++) {
+        masked |= !sees_all(view_of(work, q, 0, 0));
         first = at_most(first, at_least(work->queries[q].first - work->start, 0));
         last = at_least(last, at_most(work->queries[q].last - work->start, PM_SPAN));
     }
@@ -122,15 +176,8 @@ static void attend(const pm_attention *work) {
                    begin, end, work->count);
 
     span_softmax found[PM_SPAN_QUERIES];
-    for (int q = 0; q < work->count; q++) {
-        const pm_query query = work->queries[q];
-        const int from = query.first - work->start, to = query.last - work->start;
-        if (from <= 0 && to >= PM_SPAN)
-            found[q] = weigh(work->span, scores + q * PM_SPAN, query.scale, weights + q * PM_SPAN, 0, SPAN_VECTORS, false, 0, 0);
-        else
-            found[q] = weigh(work->span, scores + q * PM_SPAN, query.scale, weights + q * PM_SPAN, begin * PM_TILE / LANES,
-                             end * PM_TILE / LANES, true, from, to);
-    }
+    if (masked) weigh(work, begin, end, true, scores, weights, found);
+    else weigh(work, begin, end, false, scores, weights, found);
 
     const int skipped = begin * PM_TILE / 2;
     multiply_pairs(&(pair_product){(const char *)work->values + skipped * PM_TILE * 4, (const char *)weights + skipped * 4,

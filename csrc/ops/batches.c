@@ -2,6 +2,7 @@
 
 enum {
     INPUT_BYTES = 400000, /* a batch's inputs stay in the second-level cache beside two panels */
+    NARROW_ROWS = 4,
     FEWEST_TOKENS = 48,   /* but unpacking must stay a small part of the work */
 };
 
@@ -55,7 +56,10 @@ batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_v
     const int most = min_int(BATCH_TOKENS, max_int(FEWEST_TOKENS, (int)(INPUT_BYTES / input_bytes)));
 
     batch_list *list = workspace_of(op, worker);
-    *list = (batch_list){.panels = pieces(matrix->rows, PM_PANEL_ROWS), .batches = (batch *)(list + 1)};
+    /* A router is a few long rows of floats: in whole panels, most threads would get none. */
+    const bool narrow = floats && op->kind == PM_MATMUL && size < FEWEST_TOKENS && matrix->rows < 8 * PM_PANEL_ROWS * worker->threads;
+    const int panel_rows = narrow ? NARROW_ROWS : PM_PANEL_ROWS;
+    *list = (batch_list){.panel_rows = panel_rows, .panels = pieces(matrix->rows, panel_rows), .batches = (batch *)(list + 1)};
     if (op->slots == 0) {
         list->tokens = scope_of(op, worker->step);
         for (int slice = 0; slice < matrix->count; slice++) add_batches(list, slice, 0, size, most);

@@ -13,6 +13,7 @@ typedef struct {
  * expert, whether or not the expert is here, so `glu` and `down` agree on them. */
 typedef struct {
     int count;
+    int panel_rows;
     int panels, item_panels, batch_items; /* of a slice; in an item; items that cover a slice */
     batch *batches;
     const int32_t *tokens; /* [picks] */

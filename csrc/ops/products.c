@@ -21,14 +21,14 @@ static size_t scratch(const pm_op *op) { return (void)op, sizeof(room); }
 typedef struct {
     const pm_op *op;
     const batch *batches;
-    int batch_count, begin, end, matrices;
+    int batch_count, begin, end, matrices, panel_rows;
 } share;
 
 static share share_of(const pm_op *op, const pm_worker *worker, int item) {
     const batch_list *list = workspace_of(op, worker);
     const int begin = item % list->batch_items * list->item_panels;
     return (share){op, list->batches + item / list->batch_items, op->kind == PM_DOWN ? list->count : 1, begin,
-                   min_int(begin + list->item_panels, list->panels), op->matrices[1].count ? 2 : 1};
+                   min_int(begin + list->item_panels, list->panels), op->matrices[1].count ? 2 : 1, list->panel_rows};
 }
 
 static int panel_count(const share *s) { return s->batch_count * (s->end - s->begin) * s->matrices; }
@@ -36,7 +36,7 @@ static int panel_count(const share *s) { return s->batch_count * (s->end - s->be
 static const uint8_t *panel_of(const share *s, int number) {
     const pm_matrix *matrix = s->op->matrices + number % s->matrices;
     const int place = number / s->matrices, panels = s->end - s->begin;
-    return matrix->slices[s->batches[place / panels].slice] + (size_t)(s->begin + place % panels) * PM_PANEL_ROWS * matrix->stride;
+    return matrix->slices[s->batches[place / panels].slice] + (size_t)(s->begin + place % panels) * s->panel_rows * matrix->stride;
 }
 
 static const uint8_t *read_panel(const pm_op *op, const pm_worker *worker, int item, int number) {
@@ -71,7 +71,7 @@ static stream open_stream(const pm_op *op, const pm_worker *worker, int item, pm
 /* Multiply the stream's next panel, which is number `panel` of the batch's slice of `matrix`. */
 static pm_sums multiply_next(stream *s, const pm_matrix *matrix, batch b, int panel, const void *const *inputs, float *sums) {
     const pm_format *format = s->worker->kernels->formats + matrix->format;
-    const int row = panel * PM_PANEL_ROWS, rows = min_int(PM_PANEL_ROWS, matrix->rows - row);
+    const int row = panel * s->share.panel_rows, rows = min_int(s->share.panel_rows, matrix->rows - row);
     const uint8_t *weights = s->coming[0];
     look_further(s);
     format->multiply(&(pm_product){weights, {s->coming[0], s->coming[1]}, &s->ahead->fetched, matrix->stride,
@@ -99,7 +99,7 @@ static void matmul(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
     }
     for (int panel = panels.share.begin; panel < panels.share.end; panel++) {
         const pm_sums sums = multiply_next(&panels, op->matrices, b, panel, r->inputs[0], r->sums[0]);
-        worker->kernels->rows.write_sums(&sums, op->matmul.cap, r->targets, panel * PM_PANEL_ROWS);
+        worker->kernels->rows.write_sums(&sums, op->matmul.cap, r->targets, panel * list->panel_rows);
     }
 }
 
