@@ -109,9 +109,9 @@ class Reference:
         return self.source.tensor(self.prefix + name, shape)
 
     def layers(self):
-        for self.layer in range(self.depth):
-            self.prefix = f"blk.{self.layer}."
-            yield self.layer
+        for layer in range(self.depth):
+            self.layer, self.prefix = layer, f"blk.{layer}."
+            yield layer
         self.layer, self.prefix = None, ""
 
     # Small steps.

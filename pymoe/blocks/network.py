@@ -1,6 +1,7 @@
 """What an architecture is written with: the file's keys and tensors, checked as they are used."""
 
 import math
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -138,7 +139,7 @@ class Network(Tensors):
 
     def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
         self.config, self.tensors, self.graph = config, tensors, Graph()
-        super().__init__(self, "")
+        super().__init__(weakref.proxy(self), "")  # a cycle would keep the file mapped
         self.width = config.integer("embedding_length", least=1, most=MAX_WIDTH)
         self.embeddings = self.matrix("token_embd", None, self.width)
         self._per_block: dict[str, list[int]] = {}

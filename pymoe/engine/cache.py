@@ -9,34 +9,34 @@ from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
 from pymoe.engine.policy import Policy
 from pymoe.system import reserve
 
-# Fresh memory costs a fault for each of the system's pages. Two cover one step of a prompt.
-SPARE_BUFFERS = 2
+# Fresh memory costs a fault for each of the system's pages, which only a small model notices in its cache.
+SPARE_PAGE_BYTES = 16 << 20
 
 
 class Buffer:
     """Goes back to its pool when the last sequence lets go of it."""
 
-    def __init__(self, data: np.ndarray, spare: list[np.ndarray]) -> None:
-        self.data, self.address, self._spare = data, data.ctypes.data, spare
+    def __init__(self, data: np.ndarray, pool: "BufferPool | None" = None) -> None:
+        self.data, self.address, self._pool = data, data.ctypes.data, pool
         #: In a page, the end of what has been written. Only a sequence that ends there may write on without a copy.
         self.filled = 0
 
     def __del__(self) -> None:
-        if len(self._spare) < SPARE_BUFFERS:
-            self._spare.append(self.data)
+        if self._pool and len(self._pool.spare) < self._pool.most_spare:
+            self._pool.spare.append(self.data)
 
 
 class BufferPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._spare: list[np.ndarray] = []
+    def __init__(self, size: int, most_spare: int) -> None:
+        self.size, self.most_spare = size, most_spare
+        self.spare: list[np.ndarray] = []
 
     def take(self) -> Buffer:
         """Its content is whatever was left there."""
         try:
-            return Buffer(self._spare.pop(), self._spare)
+            return Buffer(self.spare.pop(), self)
         except IndexError:
-            return Buffer(reserve(self.size), self._spare)
+            return Buffer(reserve(self.size), self)
 
 
 class Storage:
@@ -44,9 +44,14 @@ class Storage:
 
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
-        self.page_pools = [BufferPool(size) for size in layout.page_bytes]
-        self.state_pool = BufferPool(layout.state_bytes)
-        self.empty_state = Buffer(reserve(layout.state_bytes), []) if layout.state_bytes else None
+        self.page_pools = [BufferPool(size, SPARE_PAGE_BYTES // size) for size in layout.page_bytes]
+        self.state_pool = BufferPool(layout.state_bytes, 1)
+        self.empty_state = Buffer(reserve(layout.state_bytes)) if layout.state_bytes else None
+
+    def next_states(self, count: int) -> list[Buffer | None]:
+        """Room for the states that a step writes. The states that they replace are kept for the step after it."""
+        self.state_pool.most_spare = count
+        return [self.state_pool.take() if self.empty_state else None for _ in range(count)]
 
 
 class Context:

@@ -1,6 +1,7 @@
 """Where each layer keeps its keys, values and recurrent state in a sequence's memory."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pymoe import _runtime
 from pymoe.errors import InputError, ModelError
@@ -26,7 +27,8 @@ class CacheLayout:
         self.windows: list[Window] = []
         self.page_bytes: list[int] = []
         self.state_bytes = 0
-        self._options: dict[Op, dict[str, Any]] = {}
+        # Sequences hold the layout, and must not keep the weights of a closed model.
+        self._options: WeakKeyDictionary[Op, dict[str, Any]] = WeakKeyDictionary()
         for op in graph.ops:
             if op.kind == "store":
                 self._add_cache(op)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
@@ -94,15 +95,17 @@ class MappedExperts(ExpertPlacement):
         self._closed = threading.Event()
         arguments = weights if fits else [], self._closed
         self._loader = threading.Thread(target=_prefault, args=arguments, name="pymoe-loader", daemon=True)
-        self._loader.start()
+        with suppress(RuntimeError):  # with no room for a thread, weights come in as they are used
+            self._loader.start()
 
     def wait_until_loaded(self) -> None:
-        self._loader.join()
+        if self._loader.is_alive():
+            self._loader.join()
 
     def close(self) -> None:
         self._closed.set()
         if self._loader is not threading.current_thread():
-            self._loader.join()
+            self.wait_until_loaded()
 
 
 def _prefault(weights: Iterable[np.ndarray], closed: threading.Event) -> None:

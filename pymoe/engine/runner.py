@@ -88,7 +88,7 @@ class Runner:
         with self._guard.lock:
             program = self.program(max(_slots_for(piece) for piece in pieces), taps)
             forced = self._forced(pieces, tokens, program.slots)
-            states = [self.storage.state_pool.take() if piece.context.state else None for piece in pieces]
+            states = self.storage.next_states(len(pieces))
             records = [
                 (
                     ids,

@@ -1,5 +1,6 @@
 """A GGUF model, whole or in shards, mapped into memory."""
 
+import errno
 import hashlib
 import mmap
 import os
@@ -105,6 +106,8 @@ def _map(path: Path) -> mmap.mmap:
         with path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.ENOMEM:
+            raise MemoryError(f"there is no room to map {path}") from None
         raise ModelError(f"cannot open the file: {getattr(error, 'strerror', error)}") from None
 
 

@@ -48,7 +48,7 @@ def input_for(matrix: Matrix, x: Value, heads: int = 1) -> Value:
         return x
     key = ("quantize", x.op, x.head_count, x.width, x.offset, x.step)
     if key not in x.graph.shared:
-        x.graph.shared[key] = x.graph.record("quantize", (x,), heads, x.width, holds="blocks")
+        x.graph.share(key, x.graph.record("quantize", (x,), heads, x.width, holds="blocks"))
     return x.graph.shared[key]
 
 
@@ -116,7 +116,7 @@ class Rope:
         options = {"start": start, "pairs": pairs, "adjacent": self.adjacent, "magnitude": self.magnitude}
         if self not in graph.shared:
             frequencies = graph.constant(np.array(self.frequencies), np.float64)
-            graph.shared[self] = graph.record("angles", (frequencies,), 1, 2 * pairs, **options)
+            graph.share(self, graph.record("angles", (frequencies,), 1, 2 * pairs, **options))
         return graph.record("rope", (x, graph.shared[self]), x.head_count, x.width, **options)
 
 

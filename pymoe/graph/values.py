@@ -1,5 +1,6 @@
 """The graph, its ops, and values: views of what an op leaves for each token."""
 
+import weakref
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias
@@ -71,6 +72,8 @@ class Mixture:
 
 @dataclass(eq=False)
 class Graph:
+    """The values that it holds refer to it weakly. With no cycle, the weights' map ends with its last user."""
+
     ops: list[Op] = field(default_factory=list)
     #: The values that can be tapped.
     names: dict[str, "Value"] = field(default_factory=dict)
@@ -82,8 +85,16 @@ class Graph:
     def record(self, kind: str, inputs: tuple["Value | None", ...], heads: int, width: int, **rest: Any) -> "Value":
         """Keywords that are no field of `Op` are its options."""
         fields = {name: rest.pop(name) for name in ("matrices", "holds", "routing", "after") if name in rest}
+        inputs = tuple(value and self._held(value) for value in inputs)
         self.ops.append(Op(kind, inputs, heads, width, rest, layer=self.layer, **fields))
         return Value(self, self.ops[-1], heads, width, 0, width)
+
+    def share(self, key: Any, value: "Value") -> None:
+        self.shared[key] = self._held(value)
+
+    def name(self, name: str, value: "Value") -> None:
+        name = name if self.layer is None or name.startswith("blk.") else f"blk.{self.layer}.{name}"
+        self.names[name] = self._held(value)
 
     def constant(self, array: np.ndarray | float, dtype: type = np.float32) -> "Value":
         """The same for every token. A matrix has a row for each head."""
@@ -93,12 +104,15 @@ class Graph:
     def input(self, width: int, holds: Holding = "floats") -> "Value":
         return self.record("input", (), 1, width, holds=holds)
 
+    def _held(self, value: "Value") -> "Value":
+        return Value(weakref.proxy(self), value.op, value.head_count, value.width, value.offset, value.step)
+
 
 @dataclass(frozen=True)
 class Value:
     """For each token, `head_count` runs of `width` numbers, `step` apart, from `offset` in an op's output."""
 
-    graph: Graph = field(repr=False)
+    graph: Graph = field(repr=False, compare=False)
     op: Op = field(repr=False)
     head_count: int
     width: int
@@ -114,8 +128,7 @@ class Value:
         return self.head_count == 1 or self.step == self.width
 
     def named(self, name: str) -> "Value":
-        layer = self.graph.layer
-        self.graph.names[name if layer is None or name.startswith("blk.") else f"blk.{layer}.{name}"] = self
+        self.graph.name(name, self)
         return self
 
     def copy(self) -> "Value":

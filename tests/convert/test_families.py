@@ -6,10 +6,12 @@ import re
 from pathlib import Path
 
 import gguf
+import golden_models
 import numpy as np
 import pytest
 from golden_checkpoints import CASES, GOLDEN, edit_json, read_safetensors, unpack_checkpoint, write_safetensors
 
+import pymoe
 from pymoe.convert.checkpoint import Checkpoint
 from pymoe.convert.conversion import convert
 from pymoe.errors import ModelError
@@ -42,6 +44,13 @@ def test_same_tensors_and_keys(case, tmp_path):
             value = ours.metadata.typed[key]
             assert np.asarray(value).dtype == np.asarray(expected).dtype, key
             assert np.array_equal(value, expected), key
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_converted_file_gives_the_golden_logits(case, tmp_path):
+    model, wanted = pymoe.load(converted(unpack_checkpoint(case, tmp_path)).path), golden_models.expected(case)
+    for schedule, key in ((None, "logits"), (wanted.get("schedule"), "schedule_logits"))[: 1 + any(model.schedule)]:
+        assert golden_models.distance(model.logits(wanted["tokens"], schedule), wanted[key]) <= golden_models.THRESHOLD
 
 
 @pytest.mark.parametrize("case", ["granitemoe", "llama4", "gemma4-moe", "nemotron-puzzle", "gpt-oss"])

@@ -53,7 +53,7 @@ def test_gpt_oss_s_yarn_without_truncation():
 
 
 def test_mxfp4_experts_with_int8_activations(isa, monkeypatch):
-    """The case's tensors are small enough to be decoded at load. At full size they meet int8, which moves the logits."""
+    """The case's tensors are small enough to be decoded at load. At full size they meet int8, which moves logits."""
     monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
     wanted = expected("gpt-oss-mxfp4")
     assert 0.001 < distance(pymoe.load(model_path("gpt-oss-mxfp4")).logits(wanted["tokens"]), wanted["logits"]) < 0.1

@@ -1,5 +1,7 @@
 """Every architecture against the NumPy reference, at sizes and in layouts that the golden models do not have."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from golden_models import CASES, distance, expected, model_path
@@ -45,6 +47,17 @@ def test_odd_sizes_and_other_patterns(isa, name, tmp_path):
     if any(model.schedule):
         assert_matches(small, model, 0)
         assert_matches(small, model, [7, 1, 0, 8, 4][: len(model.schedule)])
+
+
+def test_bailing_agrees_with_llama_cpp(isa, tmp_path):
+    """No golden model has this architecture.
+
+    The stored logits are those of the llama.cpp in llama-cpp-python 0.3.38 on this same file, with an F32 cache and no
+    flash attention. It needs `tokenizer.ggml.model` set to "none" and `bailingmoe3.vocab_size` added.
+    """
+    small = MODELS["bailingmoe3"].but({"attention.layer_norm_rms_epsilon": 1e-6})
+    found = pymoe.load(small.write(tmp_path / "m.gguf")).logits(small.ids(24))
+    assert distance(found, np.load(Path(__file__).with_name("bailing_logits.npy"))) < CLOSE
 
 
 @pytest.mark.parametrize("experts", [257, 1025])
