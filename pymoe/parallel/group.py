@@ -1,0 +1,109 @@
+"""The ranks of an MPI job. No wait for a rank that is at work lasts for ever."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from pymoe import system
+from pymoe.errors import InputError, PymoeError
+
+_ORDER, _NUMBERS, _REPORT = range(3)  # tags
+_TIMEOUT_SECONDS = 120
+# MPI's own waits spin. Ours spin through an uneven layer, give way through the gap between two steps, and then sleep.
+_SPIN_SECONDS, _AWAKE_SECONDS, _NAP_SECONDS = 50e-6, 0.05, 1e-3
+
+
+class Group:
+    """Rank 0 gives orders, and the others follow. `last_words` shows a message before a failure ends the job."""
+
+    def __init__(self, last_words: Callable[[str], object]) -> None:
+        self._timeout, self._last_words = _timeout(), last_words
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError):  # the second if mpi4py finds no MPI library
+            raise PymoeError("--distributed needs MPI: pip install 'pymoe-runtime[mpi]'") from None
+        self._world = MPI.COMM_WORLD
+        self.rank: int = self._world.Get_rank()
+        self.size: int = self._world.Get_size()
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
+        #: Held from an order to the end of its work, so that threads of rank 0 take turns.
+        self.lock = threading.Lock()
+        seats = self._world.allgather((MPI.Get_processor_name(), system.usable_cpus()))
+        self._hosts = [host for host, _ in seats]
+        #: This rank's part of the cores that it shares with others.
+        self.default_threads = max(system.default_threads() // seats.count(seats[self.rank]), 1)
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} on {self._hosts[rank]}"
+
+    def order(self, message: object) -> None:
+        self._finish([(rank, self._world.isend(message, rank, _ORDER)) for rank in self.others])
+
+    def next_order(self) -> Any:
+        """A server may be idle for days, so this has no time limit."""
+        return self._receive(0, _ORDER)
+
+    def report(self, message: object) -> None:
+        self._world.send(message, 0, _REPORT)
+
+    def reports(self) -> dict[int, Any]:
+        """Nor has this: a rank may be fetching its model."""
+        return {rank: self._receive(rank, _REPORT) for rank in self.others}
+
+    def add_up(self, mine: np.ndarray) -> np.ndarray:
+        """The sum of all ranks' arrays, taken in the order of ranks: a reduction need not give all the same bits."""
+        parts = np.empty((self.size, *mine.shape), np.float32)
+        parts[self.rank] = mine
+        self.swap(dict.fromkeys(self.others, parts[self.rank]), {rank: parts[rank] for rank in self.others})
+        for part in parts[1:]:
+            parts[0] += part
+        return parts[0]
+
+    def swap(self, sent: Mapping[int, np.ndarray], received: Mapping[int, np.ndarray]) -> None:
+        """Send and receive contiguous arrays, by rank, all at once."""
+        requests = [(rank, self._world.Irecv(array, rank, _NUMBERS)) for rank, array in received.items()]
+        self._finish(requests + [(rank, self._world.Isend(array, rank, _NUMBERS)) for rank, array in sent.items()])
+
+    def fail(self, message: str) -> NoReturn:
+        """The ranks are out of step, and nothing can bring them back."""
+        self._last_words(message)
+        time.sleep(0.1)  # the launcher drops output that it has not yet passed on
+        self._world.Abort(1)
+        raise PymoeError(message)
+
+    def _finish(self, requests: Sequence[tuple[int, Any]]) -> None:
+        for rank, request in requests:
+            if not request.Test() and not _wait(request.Test, self._timeout):
+                self.fail(f"{self.name(rank)} has not answered for {self._timeout:g} s (PYMOE_MPI_TIMEOUT sets that)")
+
+    def _receive(self, rank: int, tag: int) -> Any:
+        _wait(lambda: self._world.Iprobe(rank, tag), math.inf)
+        return self._world.recv(None, rank, tag)
+
+
+def _wait(is_done: Callable[[], bool], limit: float) -> bool:
+    start = time.monotonic()
+    while not is_done():
+        waited = time.monotonic() - start
+        if waited > limit:
+            return is_done()
+        if waited > _AWAKE_SECONDS:
+            time.sleep(_NAP_SECONDS)
+        elif waited > _SPIN_SECONDS:
+            os.sched_yield()
+    return True
+
+
+def _timeout() -> float:
+    text = os.environ.get("PYMOE_MPI_TIMEOUT") or str(_TIMEOUT_SECONDS)
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise InputError(f"PYMOE_MPI_TIMEOUT is {text!r:.40}; expected a positive number of seconds")
