@@ -34,7 +34,9 @@ def run_distributed(
 def _load(leader: Leader, source: str, **arguments: Any) -> Model:
     """Takes the arguments of `pymoe.load`."""
     if arguments["memory_budget"] not in (None, "off") or arguments["prefer_resident"]:
-        raise InputError("--distributed keeps every expert in memory, so --memory-budget and --prefer-resident do not apply")
+        raise InputError(
+            "--distributed keeps every expert in memory, so --memory-budget and --prefer-resident do not apply"
+        )
     cache_types = arguments["cache_type_k"], arguments["cache_type_v"]
     engine = leader.open(source, arguments["threads"], arguments["override_kv"], cache_types, arguments["progress"])
     return Model(engine, arguments["expert_layers"], arguments["ctx_size"])

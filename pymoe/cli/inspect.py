@@ -6,6 +6,9 @@ from typing import Any
 
 from pymoe.cli.console import print_json
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_unloaded
+from pymoe.engine import forecast
+from pymoe.engine.budget import Footprint
+from pymoe.engine.choice import budget_for
 from pymoe.engine.costs import weight_bytes
 from pymoe.engine.schedule_syntax import format_counts
 from pymoe.model import Model
@@ -21,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     model = open_unloaded(args)
     facts = _facts(model)
+    facts["budget"] = _budget(model, facts, args.memory_budget)
     if args.json:
         print_json(facts)
         return
@@ -56,6 +60,29 @@ def _facts(model: Model) -> dict[str, Any]:
     }
 
 
+def _budget(model: Model, facts: dict[str, Any], memory_budget: str | None) -> dict[str, Any] | None:
+    """An estimate for the budget that was given, or for the one that the model would get here."""
+    engine = model._engine()
+    footprint = Footprint(engine.file, engine.graph)
+    if (budget := budget_for(footprint, memory_budget)) is None:
+        return None
+    division = footprint.divide(budget)
+    read = forecast.disk_bytes(footprint, division, model.schedule)
+    memory_speed, disk_speed = forecast.memory_speed(), forecast.disk_speed(engine.file, footprint) if read else None
+    seconds = facts["bytes_per_token"] / memory_speed + (read / disk_speed if disk_speed else 0)
+    return {
+        "bytes": budget,
+        "shared_bytes": footprint.shared_bytes,
+        "expert_cache_bytes": division.cache_bytes,
+        "working_bytes": division.working_bytes,
+        "hit_rate": 1 - read / max(facts["expert_bytes_per_token"], 1),
+        "disk_bytes_per_token": round(read),
+        "memory_bytes_per_second": memory_speed,
+        "disk_bytes_per_second": disk_speed,
+        "tokens_per_second": 1 / seconds,
+    }
+
+
 def _summary(model: Model, facts: dict[str, Any]) -> dict[str, str]:
     types: Counter[str] = Counter()
     for tensor in facts["tensors"]:
@@ -78,6 +105,18 @@ def _summary(model: Model, facts: dict[str, Any]) -> dict[str, str]:
             filter(None, [format_counts(model.schedule, layers), " and ".join(model.schedule.options)])
         )
         lines["trained with"] = format_counts(facts["trained_schedule"], layers)
+    if budget := facts["budget"]:
+        lines["memory budget"] = (
+            f"{_size(budget['bytes'])}: {_size(budget['shared_bytes'])} of shared weights, "
+            f"{_size(budget['expert_cache_bytes'])} of experts and {_size(budget['working_bytes'])} to work in"
+        )
+        lines["estimated reads"] = (
+            f"{_size(budget['disk_bytes_per_token'])} a token from the disk, "
+            f"with {budget['hit_rate']:.0%} of picks in memory if routers pick evenly"
+        )
+        speeds = ((name, budget[f"{name}_bytes_per_second"]) for name in ("memory", "disk"))
+        measured = " and ".join(f"{name} at {speed / 1e9:.1f} GB/s" for name, speed in speeds if speed)
+        lines["estimated decode"] = f"{budget['tokens_per_second']:,.1f} tokens/s, with {measured}"
     return lines
 
 

@@ -25,6 +25,8 @@ COMMANDS = {
     "tokenize": "print the token ids of a text",
 }
 
+_DISTRIBUTED = ("run", "bench", "serve")
+
 # A shell reports death by a signal as 128 plus its number.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -70,11 +72,23 @@ def _dispatch(argv: list[str]) -> int:
         command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         if argv[:1] == [name]:
             import_module(f"pymoe.cli.{name}").add_arguments(command)
+        if name in _DISTRIBUTED:
+            command.add_argument(
+                "--distributed", action="store_true", help="share the experts among the ranks of mpiexec"
+            )
     try:
         args = parser.parse_args(argv or ["--help"])
     except SystemExit:  # --help and --version have printed
         return 0
-    return import_module(f"pymoe.cli.{args.command}").run(args) or 0
+    run = import_module(f"pymoe.cli.{args.command}").run
+    args.afterwards = []  # what `open_model` has to say once the command is done
+    if getattr(args, "distributed", False):
+        status = import_module("pymoe.cli.distributed").run_distributed(run, args, _fail)
+    else:
+        status = run(args)
+    for report in args.afterwards:
+        report()
+    return status or 0
 
 
 def _use_utf8() -> None:

@@ -1,11 +1,13 @@
 """The flags of every command that runs a model, and opening the model that they describe."""
 
 import argparse
+from functools import partial
 
 from pymoe.cli.console import note
+from pymoe.engine.budget import format_size
 from pymoe.engine.layout import CACHE_TYPES
 from pymoe.engine.loaded import Engine
-from pymoe.engine.placement import ExpertPlacement
+from pymoe.engine.placement import ExpertPlacement, ExpertReads
 from pymoe.files.overrides import parse_overrides
 from pymoe.model import Model, load
 from pymoe.sources import DEFAULT_MODEL, resolve
@@ -39,7 +41,14 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
     add("--expert-floor", type=float, metavar="W", help="drop a token's picks whose weight is below W")
     add("--expert-rescale", action="store_true", default=None, help="keep the routed output at its trained size")
     add("--override-kv", action="append", metavar="KEY=TYPE:VALUE", help="replace a key of the file's metadata")
-    add("--memory-budget", metavar="SIZE", help="keep at most this much of the weights in memory, such as 4G")
+    add("--memory-budget", metavar="SIZE", help="read experts from the disk, to stay within 4G, say; or off")
+    add(
+        "--prefer-resident",
+        type=float,
+        default=0,
+        metavar="LEAD",
+        help="under a budget, add this to the router's logit of each expert in memory; changes results",
+    )
     add("-ctk", "--cache-type-k", choices=CACHE_TYPES, default="i16", help="how keys are cached (default: i16)")
     add("-ctv", "--cache-type-v", choices=CACHE_TYPES, default="i16", help="how values are cached (default: i16)")
 
@@ -51,16 +60,28 @@ def open_model(args: argparse.Namespace, **instead: object) -> Model:
         "threads": args.threads,
         "override_kv": parse_overrides(args.override_kv),
         "memory_budget": args.memory_budget,
+        "prefer_resident": args.prefer_resident,
         "ctx_size": args.ctx_size,
         "cache_type_k": args.cache_type_k,
         "cache_type_v": args.cache_type_v,
     }
-    model = load(args.model, progress=True, **arguments | instead)
+    model: Model = getattr(args, "load", load)(args.model, progress=True, **arguments | instead)
+    if reads := model._engine().placement.reads:
+        if args.memory_budget is None:
+            note(
+                f"note: the model does not fit in memory, so it runs under --memory-budget {format_size(reads.budget)}"
+            )
+        getattr(args, "afterwards", []).append(partial(_report_reads, reads))
     model.schedule = model.make_schedule(rescale=args.expert_rescale, floor=args.expert_floor)
     trained = model._engine().file_schedule
     if not model.schedule.rescale and any(0 < ours < its for ours, its in zip(model.schedule, trained, strict=True)):
         note("hint: with fewer experts, --expert-rescale usually keeps more quality, and `pymoe tune` more still")
     return model
+
+
+def _report_reads(reads: ExpertReads) -> None:
+    if reads.misses:
+        note(f"experts: {reads.hit_rate:.1%} were in memory; {reads.bytes_read / 1e6:,.1f} MB were read from the disk")
 
 
 def open_unloaded(args: argparse.Namespace) -> Model:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -64,6 +65,8 @@ class Context:
         self.pages: list[dict[int, Buffer]] = [{} for _ in storage.page_pools]
         #: Never written again once it is here: a step writes its successor.
         self.state = storage.empty_state
+        #: For a placement that keeps copies of contexts elsewhere. Forks inherit it.
+        self.ticket: Any = None
         self._table = np.zeros((0, len(self.pages)), np.uintp)
         self._table_address = 0
 

@@ -20,7 +20,7 @@ from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph, Mixture
 
 #: Requests under way at once: enough to fill a solid-state disk's queues.
-_READERS = 8
+READERS = 8
 #: Experts that may be read ahead of the sums. Each takes a slot, so a prompt displaces no more than these at a time.
 _AHEAD = 32
 _REQUEST_BYTES = 8 << 20
@@ -147,7 +147,7 @@ class _Disk:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _start_afresh(self) -> None:
-        self._threads, self._process = ThreadPoolExecutor(_READERS, "pymoe-reader"), os.getpid()
+        self._threads, self._process = ThreadPoolExecutor(READERS, "pymoe-reader"), os.getpid()
         self._started: list[Future[None]] = []
 
 

@@ -1,6 +1,8 @@
 """Under a memory budget, results are those in RAM, and a file that changes is an error."""
 
+import json
 import os
+import re
 import shutil
 import signal
 from functools import cache
@@ -12,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pymoe
+from pymoe.cli.main import main
 from pymoe.engine.budget import Footprint, format_size, parse_size
 from pymoe.engine.runner import Piece, Taps
 from pymoe.engine.slots import ABSENT, Slots
@@ -209,3 +212,23 @@ def test_the_experts_that_are_picked_most_stay():
         if not slots.hold(np.array([expert]), 1)[0]:
             slots.fill(*slots.take(1), expert)
     assert np.flatnonzero(slots.slot_of != ABSENT).tolist() == [0, 1, 6]
+
+
+def test_commands_report_their_reads(capsys):
+    assert main(["bench", str(model_path("qwen3moe")), "-p", "4", "-n", "4", "--memory-budget", "1G"]) == 0
+    assert re.search(r"experts: [0-9.]+% were in memory; [0-9.]+ MB were read", capsys.readouterr().err)
+
+
+def test_inspect_estimates_a_budget(capsys, monkeypatch):
+    monkeypatch.setattr("pymoe.engine.forecast._SAMPLE_BYTES", 1 << 20)
+
+    def estimate(share, *flags):
+        size = str(budget("qwen3moe", share))
+        assert main(["inspect", str(model_path("qwen3moe")), "--memory-budget", size, *flags]) == 0
+        return json.loads(capsys.readouterr().out)["budget"] if flags else capsys.readouterr().out
+
+    half, fewer, whole = estimate(0.5, "--json"), estimate(0.5, "--json", "-lec", "1"), estimate(2, "--json")
+    assert half["hit_rate"] == pytest.approx(0.5, abs=0.1) and half["tokens_per_second"] > 0
+    assert half["disk_bytes_per_token"] == pytest.approx(3 * fewer["disk_bytes_per_token"], abs=3)
+    assert (whole["hit_rate"], whole["disk_bytes_per_token"]) == (1, 0)
+    assert "estimated decode" in estimate(0.5)

@@ -1,0 +1,56 @@
+"""What to expect under a memory budget, from a model's sizes and a moment's measurement of the machine."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from pymoe import system
+from pymoe.engine.budget import Division, Footprint, slot_bytes
+from pymoe.engine.streaming import READERS
+from pymoe.files.model_file import ModelFile
+from pymoe.files.reader import Reader
+
+#: Beyond most last-level caches, and over in a tenth of a second.
+_SAMPLE_BYTES = 256 << 20
+_MOST_REQUESTS = 1024
+
+
+def disk_bytes(footprint: Footprint, division: Division, schedule: Sequence[int]) -> float:
+    """Read for each token, if routers pick evenly. Real ones have favourites, and so read less."""
+    running = [mixture for mixture in footprint.mixtures if schedule[mixture.layer]]
+    rivals: Counter[int] = Counter()
+    for mixture in running:
+        rivals[slot_bytes(mixture)] += mixture.experts
+    missing = {size: max(1 - division.slots[size] / count, 0) for size, count in rivals.items()}
+    return sum(schedule[mixture.layer] * mixture.expert_bytes * missing[slot_bytes(mixture)] for mixture in running)
+
+
+def disk_speed(file: ModelFile, footprint: Footprint, sample_bytes: int = _SAMPLE_BYTES) -> float:
+    """Bytes a second, in reading experts at random as a budget does."""
+    matrices = [matrix for mixture in footprint.mixtures for matrix in mixture.matrices]
+    count = min(sample_bytes // max(matrix.slice_bytes for matrix in matrices) + 1, _MOST_REQUESTS)
+    views = (matrix.slices[random.randrange(matrix.count)] for matrix in random.choices(matrices, k=count))
+    extents = [extent for view in views if (extent := footprint.locator.extent(view))]
+    reader, memory = Reader(file, direct=True), system.reserve(max(extent.span for extent in extents))
+    memory.fill(0)
+    with ThreadPoolExecutor(READERS) as threads:
+        start = time.perf_counter()
+        list(threads.map(lambda extent: reader.read(extent, memory), extents))  # nobody looks at the bytes
+        return sum(extent.size for extent in extents) / (time.perf_counter() - start)
+
+
+def memory_speed() -> float:
+    """Bytes a second that the usual number of threads read."""
+    count, seconds = system.default_threads(), []
+    words = system.reserve(min(_SAMPLE_BYTES, system.available_memory() // 32 * 8 + 8 * count)).view(np.int64)
+    words.fill(1)
+    with ThreadPoolExecutor(count) as threads:
+        for _ in range(3):
+            start = time.perf_counter()
+            list(threads.map(np.max, np.array_split(words, count)))
+            seconds.append(time.perf_counter() - start)
+    return words.nbytes / min(seconds)

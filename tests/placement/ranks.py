@@ -1,0 +1,92 @@
+"""What tests/placement/test_ranks.py runs under mpiexec. Rank 0 saves what it found, by name."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+from golden_models import CASES, MOE_CASES, expected, model_path
+
+import pymoe
+from pymoe.blocks import network
+from pymoe.engine.runner import Piece, Taps
+from pymoe.parallel import shares
+from pymoe.parallel.follower import Follower
+from pymoe.parallel.group import Group
+from pymoe.parallel.leader import Leader
+
+BRANCHING_CASES = ["gemma4-moe", "qwen35moe", "nemotron-puzzle"]
+
+
+def golden(model, case):
+    wanted = expected(case)
+    ids, session = wanted["tokens"], model.session()
+    found = {"logits": model.logits(ids), "pieces": [session.eval(ids[:45]), *(session.eval([id]) for id in ids[45:])]}
+    return found | ({"schedule_logits": model.logits(ids, wanted["schedule"])} if case in MOE_CASES else {})
+
+
+def branches(model, case):
+    """What a server does: forks, rewinds, steps that mix schedules, and steps that want nothing."""
+    ids, runner = expected(case)["tokens"].tolist(), model._engine().runner
+    trunk, other = runner.context(model.schedule), runner.context(model.make_schedule(1))
+    runner.step([Piece(trunk, ids[:20], 0)])
+    left, right = trunk.fork(), trunk.fork()
+    logits = [runner.step([Piece(left, ids[20:23], 2), Piece(other, ids[:4], 0), Piece(right, ids[30:32])])]
+    logits.append(runner.step([Piece(trunk, ids[5:9]), Piece(other, ids[4:6])], Taps(routing=True)))
+    left.rewind(22 if left.can_rewind(22) else 0)
+    del trunk
+    logits.append(runner.step([Piece(left, ids[9:12]), Piece(right, ids[1:2])]))
+    return np.concatenate(logits)
+
+
+def jobs(damaged):
+    """Each is a name, a model, and what rank 0 does with it."""
+    for case in CASES:
+        yield case, model_path(case), lambda model, case=case: golden(model, case)
+    for case in BRANCHING_CASES:
+        yield case, model_path(case), lambda model, case=case: {"branches": branches(model, case)}
+    yield "damaged", damaged, survive
+    shares._PANEL_ROWS = 8  # several blocks, as at full size, with some left over
+    for case in ("gpt-oss", "llama4", "nemotron-puzzle"):
+        yield f"{case} in blocks", model_path(case), lambda model, case=case: golden(model, case)
+    network.SMALL_TENSOR = 0
+    yield "quantised", model_path("gpt-oss-mxfp4"), lambda model: golden(model, "gpt-oss-mxfp4")
+
+
+def survive(model):
+    session = model.session()
+    try:
+        session.eval([1, 2, 3])
+    except pymoe.ModelError as error:
+        return {"error": str(error), "afterwards": model.logits([1, 2, 3], 0)}
+
+
+def run_all(group, folder):
+    found = {}
+    for name, path, job in jobs(folder / "damaged.gguf"):
+        if group.rank:
+            (follower := Follower(group, path)).follow()
+            assert not follower.runners and len(follower.contexts) <= 1, (name, follower.runners, follower.contexts)
+        else:
+            leader = Leader(group)
+            found |= {f"{name}/{key}": value for key, value in job(pymoe.Model(leader.open(path, 1))).items()}
+            leader.end()
+    if not group.rank:
+        np.savez(folder / "found.npz", **found)
+
+
+def lose_a_rank(group, how):
+    if group.rank:
+        Follower._pieces = lambda *_: os.kill(os.getpid(), getattr(signal, how))
+        Follower(group, model_path("qwen3moe")).follow()
+    else:
+        pymoe.Model(Leader(group).open(model_path("qwen3moe"), 1)).logits([1])
+
+
+if __name__ == "__main__":
+    group = Group(lambda message: print(message, file=sys.stderr, flush=True))
+    if sys.argv[1].startswith("SIG"):
+        lose_a_rank(group, sys.argv[1])
+    else:
+        run_all(group, Path(sys.argv[1]))

@@ -1,0 +1,136 @@
+"""Models shared among MPI ranks."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+from golden_models import CASES, MOE_CASES, THRESHOLD, distance, expected, model_path
+from hypothesis import given
+from hypothesis import strategies as st
+from ranks import BRANCHING_CASES, branches
+
+import pymoe
+from pymoe.cli.main import main
+from pymoe.files.model_file import ModelFile
+from pymoe.parallel.shares import portions
+
+HERE = Path(__file__).parent
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
+needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs the extra `mpi`")
+PYMOE = (sys.executable, "-m", "pymoe")
+#: Sums in another order differ in their last bits, which the 16-bit cache can round either way.
+REORDERED = 1e-3
+
+
+def mpiexec(*arguments, **variables):
+    paths = os.pathsep.join(map(str, (Path(pymoe.__file__).parents[1], HERE.parent)))
+    environment = os.environ | {"PYTHONPATH": paths} | variables
+    command = [MPIEXEC, *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300
+    )
+
+
+def altered(target, name, value):
+    tensor = ModelFile(shutil.copy(model_path("qwen3moe"), target)).tensors[name]
+    with open(target, "r+b") as file:
+        file.seek(tensor.offset)
+        file.write(value * 4)
+    return target
+
+
+@pytest.fixture(scope="module", params=[2, 3], ids="{} ranks".format)
+def found(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    altered(folder / "damaged.gguf", "blk.1.ffn_gate_inp.weight", b"\xff")
+    result = mpiexec("-n", request.param, sys.executable, "-m", "mpi4py", HERE / "ranks.py", folder)
+    assert result.returncode == 0, result.stderr
+    with np.load(folder / "found.npz") as arrays:
+        return dict(arrays)
+
+
+@needs_mpi
+@pytest.mark.parametrize("name", [*CASES, "gpt-oss in blocks", "llama4 in blocks", "nemotron-puzzle in blocks"])
+def test_golden_logits(found, name):
+    case = name.removesuffix(" in blocks")
+    for key in ["logits"] + ["schedule_logits"] * (case in MOE_CASES):
+        assert distance(found[f"{name}/{key}"], expected(case)[key]) <= THRESHOLD
+    assert np.array_equal(found[f"{name}/pieces"], found[f"{name}/logits"][44:])
+
+
+@needs_mpi
+def test_quantised_experts_are_cut_between_blocks(found, monkeypatch):
+    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
+    wanted = pymoe.load(model_path("gpt-oss-mxfp4")).logits(expected("gpt-oss-mxfp4")["tokens"])
+    assert distance(found["quantised/logits"], wanted) < THRESHOLD
+
+
+@needs_mpi
+@pytest.mark.parametrize("case", BRANCHING_CASES)
+def test_forks_rewinds_and_mixed_steps(found, case):
+    assert distance(found[f"{case}/branches"], branches(pymoe.load(model_path(case)), case)) < REORDERED
+
+
+@needs_mpi
+def test_ranks_stay_in_step_after_an_error(found):
+    assert "router of layer 1" in str(found["damaged/error"])
+    assert distance(found["damaged/afterwards"], pymoe.load(model_path("qwen3moe")).logits([1, 2, 3], 0)) < REORDERED
+
+
+@needs_mpi
+def test_bench_prints_once():
+    flags = "-p", "8", "-n", "2", "-d", "3", "-r", "2", "--json", "--distributed"
+    result = mpiexec("-n", 2, *PYMOE, "bench", model_path("qwen3moe"), *flags)
+    assert [(row["n_prompt"], row["n_gen"]) for row in json.loads(result.stdout)] == [(8, 0), (0, 2)]
+    assert result.returncode == 0
+
+
+@needs_mpi
+@pytest.mark.parametrize(("exists", "message"), [(True, "differs in its weights"), (False, "other.gguf")])
+def test_ranks_must_hold_the_same_model(tmp_path, exists, message):
+    other = altered(tmp_path / "other.gguf", "blk.0.ffn_up_exps.weight", b"\1") if exists else tmp_path / "other.gguf"
+    first, second = (("-n", 1, *PYMOE, "bench", path, "--distributed") for path in (model_path("qwen3moe"), other))
+    result = mpiexec(*first, ":", *second)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert result.stderr.startswith("pymoe: error: rank 1 on ") and message in result.stderr
+
+
+@needs_mpi
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
+def test_a_lost_rank_ends_the_job(how):
+    result = mpiexec("-n", 2, sys.executable, HERE / "ranks.py", how, PYMOE_MPI_TIMEOUT="1")
+    assert result.returncode != 0
+    assert "has not answered for 1 s" in result.stderr if how == "SIGSTOP" else result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("timeout", "message"), [("", "pip install 'pymoe-runtime[mpi]'"), ("nan", "PYMOE_MPI_TIMEOUT")]
+)
+def test_errors_before_mpi_starts(monkeypatch, capsys, timeout, message):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.setenv("PYMOE_MPI_TIMEOUT", timeout)
+    assert main(["bench", str(model_path("qwen3moe")), "--distributed"]) == 1
+    assert message in capsys.readouterr().err
+
+
+@given(st.integers(1, 12), st.integers(1, 20), st.integers(1, 9), st.integers(0, 99))
+def test_every_block_has_one_rank_and_ranks_hold_alike(blocks, experts, ranks, turn):
+    held = [
+        [
+            (expert, block)
+            for width, starts in portions(32 * blocks, 32, experts, rank, ranks, turn)
+            for expert, start in starts.items()
+            for block in range(start // 32, (start + width) // 32)
+        ]
+        for rank in range(ranks)
+    ]
+    everything = Counter((expert, block) for expert in range(experts) for block in range(blocks))
+    assert Counter(pair for pairs in held for pair in pairs) == everything
+    assert max(map(len, held)) - min(map(len, held)) <= 1
