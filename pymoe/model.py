@@ -14,6 +14,7 @@ from pymoe.engine.placement import ExpertReads
 from pymoe.engine.sampler import Sampling
 from pymoe.engine.schedule import Schedule
 from pymoe.engine.schedule_rules import ExpertLayers, Experts, PerLayer
+from pymoe.engine.session_file import read_session
 from pymoe.errors import PymoeError
 from pymoe.session import Session, check_fit, token_list
 from pymoe.sources import resolve
@@ -132,6 +133,13 @@ class Model:
     def session(self, expert_layers: ExpertLayers | None = None, ctx_size: int | None = None) -> Session:
         size = self.ctx_size if ctx_size is None else self._engine().context_size(ctx_size)
         return Session(self._engine, self.make_schedule(expert_layers), size)
+
+    def load_session(self, path: str | os.PathLike[str], ctx_size: int | None = None) -> Session:
+        """A session as `Session.save` left it, with its schedule. It must come from this model, opened alike."""
+        session = self.session(ctx_size=ctx_size)
+        session._context = read_session(path, self._engine(), session.ctx_size)
+        session.schedule = session._context.policy.schedule
+        return session
 
     def generate(
         self,

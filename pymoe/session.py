@@ -1,5 +1,6 @@
 """A sequence that grows as tokens are evaluated."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import numpy as np
 
 from pymoe.engine.loaded import Engine
 from pymoe.engine.schedule import Schedule
+from pymoe.engine.session_file import write_session
 from pymoe.errors import ContextError, InputError, PymoeError
 
 
@@ -42,6 +44,11 @@ class Session:
         """Forget every token."""
         with self._exclusively():
             self._context.rewind(0)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tokens, the schedule and the cache to a file, for `Model.load_session`."""
+        with self._exclusively():
+            write_session(path, self._engine(), self._context)
 
     @contextmanager
     def _exclusively(self) -> Iterator[None]:

@@ -89,7 +89,8 @@ class Context:
             return True
         firsts = (window.first_seen(length) for window in self.storage.layout.windows)
         has_pages = all(
-            first == length or first // PAGE_POSITIONS in group for first, group in zip(firsts, self.pages, strict=True)
+            first // PAGE_POSITIONS in group or (first == length and length % PAGE_POSITIONS == 0)
+            for first, group in zip(firsts, self.pages, strict=True)
         )
         return 0 < length < len(self) and self.state is None and has_pages
 

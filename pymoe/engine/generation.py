@@ -58,10 +58,12 @@ class Generation:
         ends = token in self._tokenizer.stop_ids
         if not ends:
             self.tokens.append(token)
-        text = self._stops.push(self._decoder.push(token)) if self._special or not ends else ""
+        text = "" if ends else self._stops.push(self._decoder.push(token))
         if not self._stops.stopped and (ends or len(self.tokens) == self._most):
             text += self._stops.push(self._decoder.flush())
             text += "" if self._stops.stopped else self._stops.flush()
+            if ends and self._special and not self._stops.stopped:  # no stop string may cut the marker in two
+                text += self._decoder.push(token)
             self.finish_reason = "stop" if ends else "length"
         if self._stops.stopped:
             self.finish_reason = "stop"

@@ -29,6 +29,8 @@ class CacheLayout:
         self.state_bytes = 0
         # Sequences hold the layout, and must not keep the weights of a closed model.
         self._options: WeakKeyDictionary[Op, dict[str, Any]] = WeakKeyDictionary()
+        #: The options of each layer that stores keys and values.
+        self.layers: list[dict[str, Any]] = []
         for op in graph.ops:
             if op.kind == "store":
                 self._add_cache(op)
@@ -67,6 +69,7 @@ class CacheLayout:
             "chunked": window.chunked,
             "scale": 1,
         }
+        self.layers.append(self._options[op])
         self.page_bytes[group] += heads * _runtime.span_bytes(shape)
 
     def _add_state(self, op: Op) -> None:

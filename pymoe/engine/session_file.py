@@ -1,0 +1,153 @@
+"""Saved sessions. Version 1 is, with every number little-endian:
+
+    MAGIC, the version and the header's length (uint32 each), the header (JSON), the tokens (int32),
+    the cache, the recurrent state, and the SHA-256 of all that.
+
+The cache goes by group of layers, page, layer, head and position, from the first page that the next token will see.
+Only the sequence's own positions are written: the rest of a page may hold what another sequence left there.
+"""
+
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from pymoe.engine.cache import Context
+from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
+from pymoe.engine.loaded import Engine
+from pymoe.engine.page_rows import layer_views
+from pymoe.engine.schedule_file import parse_document, to_document
+from pymoe.errors import ContextError, InputError
+from pymoe.files.atomic import write_whole
+
+MAGIC, VERSION = b"pymoe session\n\0\0", 1
+_START = struct.Struct(f"<{len(MAGIC)}sII")
+_MAX_HEADER_BYTES = 16 << 20
+_DIGEST_BYTES = 32
+
+
+def write_session(path: str | os.PathLike[str], engine: Engine, context: Context) -> None:
+    digest = hashlib.sha256()
+    with write_whole(path) as file:
+        for part in _parts(engine, context):
+            digest.update(part)
+            file.write(part)
+        file.write(digest.digest())
+
+
+def read_session(path: str | os.PathLike[str], engine: Engine, ctx_size: int) -> Context:
+    if not os.path.isfile(path):
+        raise InputError(f"there is no session file {os.fspath(path)!r:.200}")
+    try:
+        with open(path, "rb") as file:
+            return _Reader(file, os.fspath(path)).context(engine, ctx_size)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _parts(engine: Engine, context: Context) -> Iterator[bytes]:
+    fields = {"length": len(context), "schedule": to_document(context.policy.schedule), "model": _traits(engine)}
+    header, layout = json.dumps(fields).encode(), context.storage.layout
+    yield _START.pack(MAGIC, VERSION, len(header)) + header
+    yield np.array(context.tokens, "<i4").tobytes()
+    for group, number, used in _pages(layout, len(context)):
+        for memory, words in layer_views(layout, group, context.pages[group][number].data):
+            yield memory.take(words[:used], axis=1).tobytes()
+    if context.state:
+        yield context.state.data.tobytes()
+
+
+def _pages(layout: CacheLayout, length: int) -> Iterator[tuple[int, int, int]]:
+    """The group, number and count of positions of each page that is saved."""
+    for group, window in enumerate(layout.windows):
+        for number in range(window.first_seen(length) // PAGE_POSITIONS, -(-length // PAGE_POSITIONS)):
+            yield group, number, min(length - number * PAGE_POSITIONS, PAGE_POSITIONS)
+
+
+def _traits(engine: Engine) -> dict[str, Any]:
+    """Everything but the schedule that decides what a cache holds."""
+    prefix, layout = f"{engine.config.architecture}.", engine.runner.storage.layout
+    keys = (key for key in engine.metadata if key.startswith(prefix) and key != f"{prefix}expert_used_count")
+    return {
+        "architecture": engine.config.architecture,
+        "fingerprint": engine.file.fingerprint,
+        "trained expert count": [mixture.count for mixture in engine.graph.mixtures.values()],
+        "cache type": list(layout.types),
+        "cache layout": [[layer["group"], layer["kv_heads"], *layer["shape"]] for layer in layout.layers],
+        "state size": layout.state_bytes,
+        **{key: np.asarray(engine.metadata[key]).tolist() for key in keys},
+    }
+
+
+class _Reader:
+    """Sizes come from the model and the count of tokens. No offset or address comes from the file."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name, self._digest = file, name, hashlib.sha256()
+        self._left = os.fstat(file.fileno()).st_size
+
+    def context(self, engine: Engine, ctx_size: int) -> Context:
+        header = self._header()
+        self._check_model(header["model"], _traits(engine))
+        length = header["length"]
+        schedule = engine.rules.make(**parse_document(json.dumps(header.get("schedule")), self._name, {}))
+        tokens = np.frombuffer(self._take(4 * length), "<i4").tolist()
+        if length > ctx_size:
+            raise ContextError(f"{self._name} has {length} tokens, but the context holds {ctx_size}")
+        if not all(0 <= token < engine.vocab_size for token in tokens):
+            raise self._damaged("it has tokens that are not in the vocabulary")
+        context = engine.runner.context(schedule)
+        context.tokens = tokens
+        self._fill(context)
+        if self._left != _DIGEST_BYTES or self._digest.digest() != self._file.read(_DIGEST_BYTES):
+            raise self._damaged("its checksum does not match")
+        return context
+
+    def _header(self) -> dict[str, Any]:
+        magic, version, size = _START.unpack(self._take(_START.size)) if self._left >= _START.size else (b"", 0, 0)
+        if magic != MAGIC:
+            raise InputError(f"{self._name} is not a session file")
+        if version != VERSION:
+            raise InputError(f"{self._name} has version {version}; this pymoe reads version {VERSION}")
+        text = self._take(min(size, _MAX_HEADER_BYTES))
+        try:
+            header = json.loads(text)
+            if type(header["length"]) is int and header["length"] >= 0 and isinstance(header["model"], dict):
+                return header
+        except (ValueError, RecursionError, KeyError, TypeError):
+            pass
+        raise self._damaged("its header cannot be read")
+
+    def _check_model(self, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+        for name in ours | theirs:
+            if theirs.get(name) != ours.get(name):
+                raise InputError(
+                    f"{self._name} was saved from another model or with other settings: "
+                    f"its {name!r:.80} is {theirs.get(name)!r:.60}, and this one's is {ours.get(name)!r:.60}"
+                )
+
+    def _fill(self, context: Context) -> None:
+        storage = context.storage
+        for group, number, used in _pages(storage.layout, len(context)):
+            page = context.pages[group][number] = storage.page_pools[group].take()
+            page.filled = used
+            for memory, words in layer_views(storage.layout, group, page.data):
+                rows = self._take(2 * len(memory) * words[:used].size)
+                memory[:, words[:used]] = np.frombuffer(rows, np.uint16).reshape(len(memory), used, -1)
+        if context.state:
+            context.state = storage.state_pool.take()
+            context.state.data[:] = np.frombuffer(self._take(storage.layout.state_bytes), np.uint8)
+
+    def _take(self, size: int) -> bytes:
+        if size > self._left or len(data := self._file.read(size)) < size:
+            raise self._damaged("it ends too soon")
+        self._left -= size
+        self._digest.update(data)
+        return data
+
+    def _damaged(self, reason: str) -> InputError:
+        return InputError(f"{self._name} is damaged: {reason}")
