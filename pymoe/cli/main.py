@@ -15,6 +15,8 @@ from pymoe.errors import PymoeError
 #: Each is a module `pymoe.cli.<name>` with `add_arguments(parser)` and `run(args)`, imported only when it is chosen.
 COMMANDS = {
     "run": "generate text from a prompt",
+    "chat": "hold a conversation in the terminal",
+    "serve": "serve the OpenAI API and a chat page",
     "bench": "measure speed, alone or against llama-bench",
     "perplexity": "measure how well a model predicts a text",
     "trace": "record which experts each token runs, as a report or as data",

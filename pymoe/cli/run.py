@@ -30,10 +30,17 @@ SAMPLING_FLAGS: dict[str, tuple[tuple[str, ...], type, str]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser, optional=True)
     add_text_arguments(parser)
+    parser.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
+    parser.add_argument("--json", action="store_true", help="print the text, its tokens and the speeds as JSON")
+    add_reply_arguments(parser)
+    add_running_arguments(parser)
+
+
+def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that `chat` has too."""
     parser.add_argument(
         "-n", "--n-predict", "--predict", type=int, default=-1, metavar="N", help="the most tokens (default: no limit)"
     )
-    parser.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
     parser.add_argument("-sys", "--system-prompt", metavar="TEXT", help="a system message")
     parser.add_argument(
         "--reasoning", choices=("on", "off", "auto"), default="auto", help="whether to think first, where a model can"
@@ -41,19 +48,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-r", "--reverse-prompt", "--stop", dest="stop", action="append", metavar="TEXT", help="stop here; repeatable"
     )
-    parser.add_argument("--json", action="store_true", help="print the text, its tokens and the speeds as JSON")
     sampling = parser.add_argument_group("sampling", "The defaults are the file's, or else llama.cpp's.")
     for name, (flags, kind, what) in SAMPLING_FLAGS.items():
         sampling.add_argument(*flags, dest=name, type=kind, metavar="N" if kind is int else "X", help=what)
-    add_running_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     text = text_argument(args)
     if args.raw and (args.system_prompt is not None or args.reasoning != "auto"):
         raise InputError("--system-prompt and --reasoning need the chat template, which --raw leaves out")
-    if args.n_predict < -2:  # llama.cpp's -1 and -2 both run until the context is full
-        raise InputError(f"-n is {args.n_predict}; expected a count, or -1 for no limit")
+    most = token_limit(args)
     model = open_model(args)
     engine = model._engine()
     sampling = Sampling.from_file(engine.metadata, **{name: getattr(args, name) for name in SAMPLING_FLAGS})
@@ -64,11 +68,10 @@ def run(args: argparse.Namespace) -> None:
         thinking = {"on": True, "off": False}.get(args.reasoning)
         prompt = engine.template.render([*system, {"role": "user", "content": text}], enable_thinking=thinking)
         ids, parser = prompt.ids, engine.template.reply_parser(prompt)
-    most = None if args.n_predict < 0 else args.n_predict
     generation = Generation(engine.tokenizer, ids, sampling, model.ctx_size, most, args.stop, special=not args.raw)
 
     clock = _Clock()
-    deltas = _deltas(clock.watch(generation.run(engine.runner, engine.runner.context(model.schedule))), parser)
+    deltas = parsed(clock.watch(generation.run(engine.runner, engine.runner.context(model.schedule))), parser)
     if args.json:
         whole = list(deltas)
         print_json(
@@ -84,21 +87,27 @@ def run(args: argparse.Namespace) -> None:
             }
         )
     else:
-        _show(deltas)
+        show(deltas)
     if clock.steps:
         note(clock.summary(len(ids)))
     if generation.finish_reason == "length" and len(generation.tokens) != most:
         note(f"stopped because the context of {model.ctx_size} tokens is full")
 
 
-def _deltas(pieces: Iterator[str], parser: ReplyParser | None) -> Iterator[Delta]:
+def token_limit(args: argparse.Namespace) -> int | None:
+    if args.n_predict < -2:  # llama.cpp's -1 and -2 both run until the context is full
+        raise InputError(f"-n is {args.n_predict}; expected a count, or -1 for no limit")
+    return None if args.n_predict < 0 else args.n_predict
+
+
+def parsed(pieces: Iterator[str], parser: ReplyParser | None) -> Iterator[Delta]:
     for piece in pieces:
         yield from parser.push(piece) if parser else [Delta(content=piece)]
     if parser:
         yield from parser.finish()
 
 
-def _show(deltas: Iterator[Delta]) -> None:
+def show(deltas: Iterator[Delta]) -> None:
     is_reasoning, ends_line = False, False
     for delta in deltas:
         if delta.reasoning:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymoe.engine.cache import Buffer, Context
+from pymoe.system import available_memory
 
 
 class _Entry(NamedTuple):
@@ -17,8 +18,9 @@ class _Entry(NamedTuple):
 class PrefixCache:
     """The least recently used go first. Pages that entries share count once. One thread uses it."""
 
-    def __init__(self, max_bytes: int, max_entries: int = 64) -> None:
-        self.max_bytes, self.max_entries = max_bytes, max_entries
+    def __init__(self, max_bytes: int | None = None, max_entries: int = 64) -> None:
+        self.max_bytes = available_memory() // 4 if max_bytes is None else max_bytes
+        self.max_entries = max_entries
         self.bytes = 0
         self._entries: list[_Entry] = []  # oldest first
         self._holders: Counter[Buffer] = Counter()

@@ -28,5 +28,7 @@ def failure(error: Exception) -> Failure:
         logging.getLogger("pymoe.serve").error("a request failed", exc_info=error)
         message = f"the server failed with {type(error).__name__}; its log has the details"
     kind = "server_error" if status >= 500 else "authentication_error" if status == 401 else "invalid_request_error"
-    code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_api_key" if status == 401 else None
+    code = (
+        "context_length_exceeded" if isinstance(error, ContextError) else "invalid_api_key" if status == 401 else None
+    )
     return Failure(status, {"error": {"message": message, "type": kind, "param": None, "code": code}}, headers)

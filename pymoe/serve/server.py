@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from collections.abc import Callable
 from ipaddress import ip_address
 from types import FrameType
 
@@ -24,7 +25,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(f"the port is {port}; expected 0 to 65535")
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
-        listener = socket.create_server(address[:2], family=family)  # type: ignore[arg-type]
+        listener = socket.create_server(address[:2], family=family)
     except (OSError, UnicodeError) as error:
         reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
         raise InputError(f"cannot listen on {host}:{port}: {reason}") from None
@@ -54,7 +55,8 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
-    def run_until_stopped(self) -> None:
+    def run_until_stopped(self, on_ready: Callable[[], object] = lambda: None) -> None:
+        self._on_ready = on_ready
         engine = threading.Thread(target=self._scheduler.run, name="pymoe-scheduler")
         engine.start()
         try:
@@ -63,6 +65,10 @@ class Server(uvicorn.Server):
             self._scheduler.close()
             engine.join()
             self._app.close()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would raise the signal again afterwards, and a clean shutdown would look like a crash."""

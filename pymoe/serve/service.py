@@ -75,7 +75,9 @@ class Service:
                     alternatives=body.logprobs,
                     scores_prompt=body.echo and body.logprobs is not None,
                 )
-                choices.append(TextChoice(job, self._tokenizer, body.logprobs is not None, prompt if body.echo else None))
+                choices.append(
+                    TextChoice(job, self._tokenizer, body.logprobs is not None, prompt if body.echo else None)
+                )
         return Answer(self.name, body, choices)
 
     def chat(self, body: ChatBody) -> Answer:

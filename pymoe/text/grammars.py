@@ -45,15 +45,27 @@ class Grammars:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 
-    def json(self, schema: Any = None, prompt: Prompt | None = None) -> Grammar:
-        """JSON that fits `schema`, or any JSON object. In reply to a chat `prompt`, reasoning may come first."""
+    def json(
+        self, schema: Any = None, prompt: Prompt | None = None, tools: Tools | None = None, parallel: bool = False
+    ) -> Grammar:
+        """JSON that fits `schema`, or any JSON object.
+
+        In reply to a chat `prompt`, reasoning may come first, and calls of `tools` may take the JSON's place.
+        """
         schema = {"type": "object"} if schema is None else schema
         if not isinstance(schema, (Mapping, bool)):
             raise InputError(f"the JSON schema is of type {type(schema).__name__}; expected an object")
         if prompt is None:
             return self._grammar(lambda g: g.json(schema))
-        format = self._template.format()
-        return self._grammar(lambda g: f"{self._reasoning(g, prompt)} {reply_syntax.json_answer(g, format, schema)}")
+        format, source, schemas = self._template.format(tools), self._template.source(tools), tool_schemas(tools)
+
+        def start(g: Lark) -> str:
+            answers = [reply_syntax.json_answer(g, format, schema)]
+            if schemas and format != "plain":
+                answers.append(reply_syntax.tool_calls(g, format, source, schemas, parallel))
+            return f"{self._reasoning(g, prompt, tools)} {g.either(answers)}"
+
+        return self._grammar(start)
 
     def tool_call(self, prompt: Prompt, tools: Tools, name: str | None = None, parallel: bool = False) -> Grammar:
         """A call of the tool `name`, or of any tool, in the template's format. `parallel` allows further calls."""
