@@ -25,8 +25,16 @@ X86_FLAGS = {
 }
 # One file gets a further copy, which avx512_vnni takes where the CPU allows.
 GRID_FLAGS = {"avx512_vbmi": [*X86_FLAGS["avx512_vnni"], "-mavx512vbmi", "-mgfni"]}
+# On Arm, gcc moves loads up before it allocates registers, and tiles then spill. Clang has no such pass.
+NEON = ["-fno-schedule-insns", "-Wno-ignored-optimization-argument"]
+ARM_FLAGS = {
+    "neon": [*NEON, "-march=armv8-a"],
+    "neon_dot": [*NEON, "-march=armv8.2-a+dotprod"],
+    "neon_i8mm": [*NEON, "-march=armv8.2-a+dotprod+i8mm"],
+}
+MACHINE_FLAGS = {"x86_64": X86_FLAGS, "aarch64": ARM_FLAGS, "arm64": ARM_FLAGS}
 MACHINE = sysconfig.get_platform().rsplit("-", 1)[-1]
-ISA_FLAGS = {"scalar": ["-DPM_PORTABLE"], **{"x86_64": X86_FLAGS}.get(MACHINE, {})}
+ISA_FLAGS = {"scalar": ["-DPM_PORTABLE"], **MACHINE_FLAGS.get(MACHINE, {})}
 
 MODULES = {
     "_kernels": ["csrc/dispatch.c", *sorted(glob("csrc/kernels/*.c"))],
@@ -38,8 +46,11 @@ MODULES = {
 def variants(source: str) -> dict[str, list[str]]:
     """The flags for each copy of a source file, by the folder that its object goes in."""
     if Path(source).parent.name == "kernels":
-        further = GRID_FLAGS if MACHINE == "x86_64" and Path(source).stem == "grid_formats" else {}
+        further = GRID_FLAGS if "avx512_vnni" in ISA_FLAGS and Path(source).stem == "grid_formats" else {}
         return {isa: [*OWN_FLAGS, *flags, f"-DPM_ISA={isa}"] for isa, flags in (ISA_FLAGS | further).items()}
+    if source == "csrc/dispatch.c":
+        listed = " ".join(f"each({isa})" for isa in ISA_FLAGS)
+        return {"": [*OWN_FLAGS, f"-DPM_ISAS(each)={listed}", *(f"-DPM_HAS_{isa}" for isa in ISA_FLAGS)]}
     return {"": OWN_FLAGS if source.startswith("csrc") else []}
 
 
@@ -63,19 +74,24 @@ class ParallelBuild(build_ext):
         super().build_extensions()
 
 
-extensions = [
-    Extension(
-        f"pymoe.{name}",
-        [f"pymoe/{name}.pyx", *sources],
-        include_dirs=["csrc"],
-        depends=glob("csrc/**/*.h", recursive=True),
-        extra_compile_args=C_FLAGS,
-        extra_link_args=["-pthread"],
-        libraries=["m"],
+def main() -> None:
+    extensions = [
+        Extension(
+            f"pymoe.{name}",
+            [f"pymoe/{name}.pyx", *sources],
+            include_dirs=["csrc"],
+            depends=glob("csrc/**/*.h", recursive=True),
+            extra_compile_args=C_FLAGS,
+            extra_link_args=["-pthread"],
+            libraries=["m"],
+        )
+        for name, sources in MODULES.items()
+    ]
+    setup(
+        ext_modules=cythonize(extensions, build_dir="build", compiler_directives={"language_level": 3}),
+        cmdclass={"build_ext": ParallelBuild},
     )
-    for name, sources in MODULES.items()
-]
-setup(
-    ext_modules=cythonize(extensions, build_dir="build", compiler_directives={"language_level": 3}),
-    cmdclass={"build_ext": ParallelBuild},
-)
+
+
+if __name__ == "__main__":
+    main()

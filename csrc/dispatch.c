@@ -1,4 +1,6 @@
-/* Which instruction sets this CPU and its system can run, and their kernel tables. */
+/* Which instruction sets this CPU and its system can run, and their kernel tables.
+ * The build defines PM_ISAS(each) as each(NAME) for the sets that it compiles, slowest first, and PM_HAS_NAME. */
+#define _DARWIN_C_SOURCE
 #include <string.h>
 
 #include "kernels.h"
@@ -20,8 +22,6 @@ static bool has_scalar(void) { return true; }
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-
-#define ISAS(each) each(scalar) each(avx2) each(avx2_vnni) each(avx512) each(avx512_vnni)
 
 /* The compiler's checks also ask whether the system saves the registers. */
 static bool has_avx2(void) {
@@ -45,8 +45,33 @@ static bool has_avx512_vnni(void) { return has_avx512() && __builtin_cpu_support
 static bool has_vbmi(void) { return __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni"); }
 void pm_install_grid_formats_avx512_vbmi(pm_format *);
 
+#elif defined(__aarch64__)
+
+static bool has_neon(void) { return true; }
+
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
+
+static bool has_feature(const char *name) {
+    int present = 0;
+    return sysctlbyname(name, &present, &(size_t){sizeof present}, NULL, 0) == 0 && present;
+}
+
+static bool has_neon_dot(void) { return true; } /* every Apple processor that runs macOS */
+static bool has_neon_i8mm(void) { return has_feature("hw.optional.arm.FEAT_I8MM"); }
+
+#elif defined(__linux__)
+#include <sys/auxv.h>
+
+/* HWCAP_ASIMDDP and HWCAP2_I8MM, by number: older C libraries lack the names. */
+static bool has_neon_dot(void) { return getauxval(AT_HWCAP) & 1ul << 20; }
+static bool has_neon_i8mm(void) { return has_neon_dot() && getauxval(AT_HWCAP2) & 1ul << 13; }
+
 #else
-#define ISAS(each) each(scalar)
+static bool has_neon_dot(void) { return false; }
+static bool has_neon_i8mm(void) { return false; }
+#endif
+
 #endif
 
 #define DECLARE_FILE(isa, file, table, part) void pm_install_##file##_##isa(table *);
@@ -54,14 +79,14 @@ void pm_install_grid_formats_avx512_vbmi(pm_format *);
 #define DEFINE_INSTALLER(isa)                                                                                          \
     KERNEL_FILES(DECLARE_FILE, isa)                                                                                    \
     static void install_##isa(pm_kernels *kernels) { KERNEL_FILES(INSTALL_FILE, isa) }
-ISAS(DEFINE_INSTALLER)
+PM_ISAS(DEFINE_INSTALLER)
 
 #define LIST_ISA(isa) {#isa, has_##isa, install_##isa},
 static const struct {
     const char *name;
     bool (*supported)(void);
     void (*install)(pm_kernels *);
-} isas[] = {ISAS(LIST_ISA){NULL, NULL, NULL}};
+} isas[] = {PM_ISAS(LIST_ISA){NULL, NULL, NULL}};
 
 const char *pm_isa_name(int isa) { return isas[isa].name; }
 bool pm_isa_supported(int isa) { return isas[isa].supported(); }
@@ -69,7 +94,7 @@ bool pm_isa_supported(int isa) { return isas[isa].supported(); }
 void pm_isa_install(int isa, pm_kernels *kernels) {
     memset(kernels, 0, sizeof *kernels);
     isas[isa].install(kernels);
-#if defined(__x86_64__)
+#ifdef PM_HAS_avx512_vnni
     if (isas[isa].install == install_avx512_vnni && has_vbmi()) pm_install_grid_formats_avx512_vbmi(kernels->formats);
 #endif
 }

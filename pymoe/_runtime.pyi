@@ -38,6 +38,7 @@ class Op:
 
 class Step:
     def __init__(self, pieces: list[_Piece], page_groups: int, output: int, forced: int) -> None: ...
+    def address(self) -> int: ...
 
 class Pool:
     threads: int
@@ -56,6 +57,9 @@ class Program:
         local_bytes: int,
         threads: int,
     ) -> None: ...
+    def address(self) -> int:
+        """Of the C structure, for running it in another build of the runtime."""
+
     def run(self, pool: Pool, step: Step, start: int, stop: int, keep_sums: bool) -> tuple[int, int | None]:
         """Returns the next stage, which may be short of `stop`, and the layer of a router that met NaN or infinity."""
 

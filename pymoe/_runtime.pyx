@@ -117,6 +117,9 @@ cdef class Step:
         PyMem_Free(self.numbers)
         PyMem_Free(self.sequences)
 
+    def address(self):
+        return <uintptr_t>&self.step
+
 
 cdef class Pool:
     cdef pm_pool *pool
@@ -164,6 +167,9 @@ cdef class Program:
         PyMem_Free(<void *>self.program.ops)
         PyMem_Free(self.program.item_ends)
         PyMem_Free(self.program.stages)
+
+    def address(self):
+        return <uintptr_t>&self.program
 
     def run(self, Pool pool not None, Step step not None, int start, int stop, bint keep_sums):
         if pool.threads != self.program.threads or not 0 <= start <= stop <= self.stage_count:

@@ -58,13 +58,21 @@ INLINE vi minus_run_sum(const pm_block *x, int runs, int run) {
 /* Add one group of `vectors` x `tokens` to the totals. Every loop here unrolls, so that the sums are registers. */
 INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf totals[][TILE_VECTORS], vu shift,
                            int vectors, int tokens, int bits, code_bias bias, int runs) {
-    const int steps = 8 / runs, stretch = dot_steps(bits) ? at_most(dot_steps(bits), steps) : steps;
+    const int steps = 8 / runs;
     UNROLLED for (int run = 0; run < runs; run++) {
         vi sums[TILE_TOKENS][TILE_VECTORS];
         UNROLLED for (int t = 0; t < tokens; t++) {
             vi seed = bias == ZEROED ? (vi)((vu)minus_run_sum(x[t], runs, run) << shift) : (vi){0};
             UNROLLED for (int v = 0; v < vectors; v++) sums[t][v] = seed;
         }
+#ifdef OWN_DOT_RUN
+        const vu *codes[TILE_VECTORS];
+        const int8_t *inputs[TILE_TOKENS];
+        UNROLLED for (int v = 0; v < vectors; v++) codes[v] = group[v].codes;
+        UNROLLED for (int t = 0; t < tokens; t++) inputs[t] = x[t]->codes;
+        dot_run(sums, codes, inputs, vectors, tokens, run * steps, (run + 1) * steps, bits);
+#else
+        const int stretch = dot_steps(bits) ? at_most(dot_steps(bits), steps) : steps;
         UNROLLED for (int first = run * steps; first < (run + 1) * steps; first += stretch) {
             vi partial[TILE_TOKENS][TILE_VECTORS];
             UNROLLED for (int t = 0; t < tokens; t++)
@@ -77,6 +85,7 @@ INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf
                 UNROLLED for (int v = 0; v < vectors; v++)
                     sums[t][v] = dot_steps(bits) ? sums[t][v] + widen(partial[t][v], bits) : partial[t][v];
         }
+#endif
         UNROLLED for (int t = 0; t < tokens; t++) {
             vf input_sum = runs == 1 ? splat(x[t]->sum) : to_floats(-minus_run_sum(x[t], runs, run));
             UNROLLED for (int v = 0; v < vectors; v++) {
@@ -102,7 +111,7 @@ INLINE void emit(code_sink *sink, code_group *group) {
         return;
     }
     fetch_some(sink->ahead);
-    UNROLLED for (int j = 0; j < 8; j++) sink->unpacked->codes[j] = group->codes[j];
+    UNROLLED for (int j = 0; j < 8; j++) sink->unpacked->codes[j] = panel_codes(group->codes, j);
     UNROLLED for (int run = 0; run < layout.runs; run++) {
         sink->unpacked->scale[run] = group->scale[run];
         if (layout.offsets) sink->unpacked->offset[run] = group->offset[run];
@@ -228,7 +237,7 @@ static void dequantize_by_panels(const uint8_t *blocks, float *values, size_t co
             const code_group *group = groups[g];
             uint32_t codes[LANES][8];
             for (int j = 0; j < 8; j++) {
-                const vu centred = (vu)((vb)group->codes[j] - (uint8_t)zero_of(layout));
+                const vu centred = (vu)((vb)panel_codes(group->codes, j) - (uint8_t)zero_of(layout));
                 for (int row = 0; row < LANES; row++) codes[row][j] = centred[row];
             }
             for (int row = 0; row < rows; row++)

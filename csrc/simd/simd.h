@@ -17,7 +17,13 @@
  *
  * `dot(sums, codes, x, step, bits)` adds codes times x[4 * step ...] to sums. Codes are unsigned and below
  * 2^bits, or for 8 bits come from `signed_codes`. Where `dot_steps(bits)` is 0 the sums are 32-bit. Otherwise they
- * start at zero, hold that many steps at most, and pass through `widen`. */
+ * start at zero, hold that many steps at most, and pass through `widen`.
+ *
+ * Instead of `dot` and `widen`, a set may define OWN_DOT_RUN and supply:
+ *
+ *   dot_run        steps [begin, end) of some vectors times some tokens, added to 32-bit sums that start the same
+ *                  in every lane. TILE_VECTORS vectors come from a panel; a single one is as it was unpacked
+ *   panel_codes    vector j of a group's codes as a panel holds them. Applied twice, it changes nothing */
 #pragma once
 
 #if defined(PM_PORTABLE)
@@ -26,8 +32,14 @@
 #include "avx512.h"
 #elif defined(__AVX2__)
 #include "avx2.h"
+#elif defined(__aarch64__)
+#include "neon.h"
 #else
 #error "no vector layer for these compiler flags"
+#endif
+
+#ifndef OWN_DOT_RUN
+INLINE vu panel_codes(const vu codes[8], int j) { return codes[j]; }
 #endif
 
 /* Each kernel file is compiled once per instruction set, and names its one export after the set. */

@@ -7,7 +7,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline, unused))
+#ifdef __clang__
+/* Given a count, clang unrolls before inlining has made the bounds constant, and the sums end up in memory. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 
 typedef float vf __attribute__((vector_size(LANES * 4)));
