@@ -72,7 +72,7 @@ class Guest:
         os.write(self.process.stdin.fileno(), struct.pack(f"{len(words)}q", *words))
 
     def _lend(self, start, lent):
-        """Some pages from `start` on. The system's copy stops where readable memory does, so guard pages still guard."""
+        """Some pages from `start` on. The copy stops where readable memory does, so guard pages still guard."""
         pages = next((count for count in range(LOAN_PAGES) if start + count * PAGE in lent), LOAN_PAGES)
         try:
             size = os.pwrite(self.file, _memory(start, pages * PAGE), start)

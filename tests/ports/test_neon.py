@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from emulation import Guest
 from golden_models import CASES, THRESHOLD, distance, expected, model_path
+from test_attention import case, test_prefill_matches_and_decoding_gives_the_same_bits  # noqa: F401
 from test_formats import test_every_table_entry_is_right, test_formats_of_one_and_two_bits_follow_their_definitions  # noqa: F401
 from test_products import (  # noqa: F401
     test_dequantize_equals_the_gguf_package_bit_for_bit,
@@ -15,6 +16,7 @@ from test_products import (  # noqa: F401
     test_one_token_reads_nothing_past_whole_panels,
     test_products_match_float64_and_do_not_depend_on_the_batch,
 )
+from test_reference import quantised, test_odd_sizes_and_other_patterns, test_quantised_weights_meet_int8_activations  # noqa: F401
 from toolchains import build_guest, need
 
 import pymoe
@@ -40,9 +42,9 @@ def isa(request, program, monkeypatch):
     guest.close()
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_golden_models_match_whole_and_in_pieces(isa, case):
-    model, wanted = pymoe.load(model_path(case), threads=2), expected(case)
+@pytest.mark.parametrize("name", CASES)
+def test_golden_models_match_whole_and_in_pieces(isa, name):
+    model, wanted = pymoe.load(model_path(name), threads=2), expected(name)
     whole, session = model.logits(wanted["tokens"]), model.session()
     assert distance(whole, wanted["logits"]) <= THRESHOLD
     assert np.array_equal(session.eval(wanted["tokens"][:5]), whole[4])
