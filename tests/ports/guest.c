@@ -17,7 +17,10 @@ enum { RUN, DEQUANTIZE }; /* requests */
 enum { DONE, BORROW };    /* answers */
 
 static int shared_file, loan_count;
-static struct { void *start; size_t bytes; } loans[MOST_LOANS];
+static struct {
+    void *start;
+    size_t bytes;
+} loans[MOST_LOANS];
 
 static void receive(int64_t *words, size_t count) {
     if (read(STDIN_FILENO, words, 8 * count) != (ssize_t)(8 * count)) _exit(0);
@@ -64,7 +67,9 @@ int main(int count, char **arguments) {
         receive(request, 6);
         pm_progress progress = {0};
         if (request[0] == RUN) progress = run(&kernels, request);
-        else kernels.formats[request[1]].dequantize((const uint8_t *)request[2], (float *)request[3], (size_t)request[4]);
+        else
+            kernels.formats[request[1]].dequantize((const uint8_t *)request[2], (float *)request[3],
+                                                   (size_t)request[4]);
         while (loan_count) loan_count--, munmap(loans[loan_count].start, loans[loan_count].bytes);
         answer(DONE, progress.stage, progress.bad_router == PM_NO_LAYER ? -1 : progress.bad_router);
     }
