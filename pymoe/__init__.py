@@ -47,6 +47,7 @@ _HOMES = {
     "Trace": "tracing.trace",
     "load": "model",
     "load_tokenizer": "loading",
+    "offload": "offload",  # not in __all__, since it needs torch
     "ops": "ops",
     "parse_reply": "text.replies",
 }

@@ -70,11 +70,15 @@ def choose_formats(recipe: Recipe, tensors: Mapping[str, Weight], blocks: int, e
             return weight.format
         if len(weight.shape) < 2 or _EXACT.search(name):
             return F32
-        first = wanted(name)
-        choices = map(format_named, (first, _FOR_NARROW_ROWS.get(first, first), "F16"))
-        return next(format for format in choices if weight.width % format.block == 0)
+        return format_for_width(wanted(name), weight.width)
 
     return {name: choose(name, weight) for name, weight in tensors.items()}
+
+
+def format_for_width(type: str, width: int) -> Format:
+    """That format, or the nearest whose blocks divide a row."""
+    choices = map(format_named, (type, _FOR_NARROW_ROWS.get(type, type), "F16"))
+    return next(format for format in choices if width % format.block == 0)
 
 
 def _favoured(index: int, count: int) -> bool:

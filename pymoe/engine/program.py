@@ -1,6 +1,6 @@
 """A graph compiled for the runtime: stages of ops, with a place in memory for every value."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Program:
         layout: CacheLayout | None = None,
         kept: Collection[Op] = (),
         experts_apart: bool = False,
+        arena: Callable[[int], np.ndarray] = reserve,
     ) -> None:
         self.capacity, self.slots, self.workers, self.output = capacity, slots, workers, output
         kept_ops = set(kept)
@@ -61,7 +62,7 @@ class Program:
 
         scratch_bytes = max(target.scratch_bytes() for target in compiled.values())
         room_bytes = -(-(_runtime.ROOM_HEAD + local_bytes + scratch_bytes) // 4096) * 4096
-        self.arena = reserve(value_bytes + workspace_bytes)
+        self.arena = arena(value_bytes + workspace_bytes)
         self.rooms = reserve(room_bytes * workers.count)
         stages = [[compiled[op] for op in stage] for stage in plan.stages]
         self._program = _runtime.Program(

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from pymoe.graph.matrix import Matrix
-from pymoe.graph.values import Value
+from pymoe.graph.values import Mixture, Value
 
 Activation: TypeAlias = Literal["swiglu", "geglu", "shifted_glu", "squared_relu"]
 
@@ -75,6 +75,13 @@ class FeedForward:
     limit: float = 0
     #: The routing weight multiplies an expert's input instead of its output.
     weights_input: bool = False
+
+    @classmethod
+    def of(cls, mixture: Mixture) -> "FeedForward":
+        """A layer's experts, to be run in another graph."""
+        (up, *gate), options = mixture.glu.matrices, mixture.glu.options
+        settings = (options[name] for name in ("activation", "limit", "weights_input"))
+        return cls(up, gate[0] if gate else None, mixture.down.matrices[0], *settings)
 
     def __call__(self, x: Value, routing: Value | None = None) -> Value:
         matrices = (self.up, self.gate) if self.gate else (self.up,)

@@ -1,0 +1,110 @@
+"""One layer's experts, or its choice of them, as a small compiled program on NumPy arrays."""
+
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from pymoe import _runtime, system
+from pymoe.engine.policy import Policy
+from pymoe.engine.program import Program, address
+from pymoe.engine.threads import Guard, workers
+from pymoe.errors import InputError
+from pymoe.graph.functions import FeedForward
+from pymoe.graph.values import Graph, Mixture
+from pymoe.kernels import chosen_kernels
+
+STEP_TOKENS = 512
+
+# Layers run one after another, so those whose programs need as much scratch share it, and it stays in the cache.
+_arenas: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
+_guard = Guard()
+
+
+def _shared_arena(size: int) -> np.ndarray:
+    return _arenas.setdefault(size, system.reserve(size))
+
+
+class LayerExperts:
+    """Compiled on first use for each number of picks. Any thread may call it; calls take turns."""
+
+    def __init__(self, network: FeedForward, threads: int | None) -> None:
+        self.network, self._workers = network, workers(threads)
+        self.count, self.width = network.down.count, network.up.columns
+        graph = Graph()
+        self._source, self._routing = graph.input(self.width), graph.input(0, "routing")
+        self._output = network(self._source, self._routing)
+        self._programs: dict[int, Program] = {}
+
+    def __call__(self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """[tokens, width], [tokens, k] and [tokens, k] -> float32 [tokens, outputs]. The ids -1 and `count` are none."""
+        tokens, slots = ids.shape
+        if not ids.size:
+            return np.zeros((tokens, self._output.size), np.float32)
+        counts = None
+        if ids.min() < 0 or ids.max() >= self.count:
+            counts, ids, weights = self._without_gaps(ids, weights)
+        out = np.empty((tokens, self._output.size), np.float32)
+        with _guard.lock:
+            program = self._programs.get(slots) or self._compile(slots)
+            for start in range(0, tokens, STEP_TOKENS):
+                rows, size = slice(start, start + STEP_TOKENS), min(STEP_TOKENS, tokens - start)
+                program.floats(self._source, size)[:, 0] = x[rows]
+                numbers, picks, factors = program.routing(self._routing.op, size)
+                numbers[:], picks[:], factors[:] = slots if counts is None else counts[rows], ids[rows], weights[rows]
+                program.run(_runtime.Step([([0] * size, 0, size, 0, 0, 0, 0)], 0, address(out[rows]), 0))
+        return out
+
+    def __deepcopy__(self, memo: object) -> "LayerExperts":
+        return self  # the weights never change, and programs hold their addresses
+
+    def _compile(self, slots: int) -> Program:
+        self._programs[slots] = Program(
+            self._output, chosen_kernels(), self._workers, capacity=STEP_TOKENS, slots=slots, arena=_shared_arena
+        )
+        return self._programs[slots]
+
+    def _without_gaps(self, ids: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if ids.min() < -1 or ids.max() > self.count:
+            raise InputError(f"expert ids run from {ids.min():.0f} to {ids.max():.0f}; expected 0 to {self.count - 1}")
+        absent = (ids < 0) | (ids == self.count)
+        order = np.argsort(absent, axis=1, kind="stable")
+        return (~absent).sum(axis=1), np.take_along_axis(ids, order, 1), np.take_along_axis(weights, order, 1)
+
+
+class LayerChoice:
+    """The engine's own choice among a router's logits, under every rule that a schedule can hold."""
+
+    def __init__(self, mixture: Mixture, policy: Policy) -> None:
+        graph, bias = Graph(layer=mixture.layer), mixture.route.inputs[1]
+        self._policy, self._layer, self._slots = policy, mixture.layer, policy.schedule[mixture.layer]
+        self._source = graph.input(mixture.experts)
+        inputs = self._source, bias and graph.constant(bias.op.options["array"])
+        self._route = graph.record("route", inputs, 1, mixture.experts, holds="routing", **mixture.route.options).op
+        self._program = Program(
+            self._source.copy(),  # a program needs an output, though no token asks for it
+            chosen_kernels(),
+            workers(1),
+            capacity=STEP_TOKENS,
+            slots=self._slots,
+            kept=[self._route],
+            arena=_shared_arena,
+        )
+
+    def __call__(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """[tokens, experts] -> ids and weights [tokens, k], padded with -1 and with 0."""
+        shape, forced = (len(logits), self._slots), self._policy.schedule.forced.get(self._layer)
+        ids, weights = np.full(shape, -1, np.int64), np.zeros(shape, np.float32)
+        with _guard.lock:
+            for start in range(0, len(logits), STEP_TOKENS):
+                rows, size = slice(start, start + STEP_TOKENS), min(STEP_TOKENS, len(logits) - start)
+                self._program.floats(self._source, size)[:, 0] = logits[rows]
+                table = np.tile(np.int32(forced), (self._layer + 1, size, 1)) if forced else None
+                piece = [0] * size, 0, 0, self._policy.address, 0, 0, 0
+                self._program.run(_runtime.Step([piece], 0, 0, address(table)))
+                counts, picks, factors = self._program.routing(self._route, size)
+                used = np.arange(self._slots) < counts[:, None]
+                ids[rows][used], weights[rows][used] = picks[used], factors[used]
+        return ids, weights
+
+    def __deepcopy__(self, memo: object) -> "LayerChoice":
+        return self

@@ -1,0 +1,192 @@
+"""transformers models whose experts run on our kernels."""
+
+import copy
+import tracemalloc
+
+import numpy as np
+import pytest
+from golden_models import MOE_CASES, THRESHOLD, distance, expected, model_path
+
+import pymoe
+from pymoe.engine.schedule_file import write_schedule
+from pymoe.files.model_file import ModelFile
+from pymoe.files.writer import rewrite
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+offload = pymoe.offload
+
+NOT_IN_TRANSFORMERS = ["instella-moe", "nemotron-puzzle"]
+CASES = [case for case in MOE_CASES if case not in NOT_IN_TRANSFORMERS]
+EXACT = 1e-3
+
+
+def load(folder, *arguments, **named):
+    return offload.from_pretrained(folder, *arguments, **{"dtype": torch.float32} | named)
+
+
+def logits(model, case):
+    with torch.no_grad():
+        return model(torch.tensor(expected(case)["tokens"]).long()[None]).logits[0].float().numpy()
+
+
+def stock(folder, **named):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **named)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_checkpoint_s_experts_give_the_expected_logits(checkpoint, case):
+    model, report = load(checkpoint(case), None, output_loading_info=True)
+    assert distance(logits(model, case), expected(case)["logits"]) <= EXACT
+    assert type(model) is getattr(transformers, type(model).__name__)
+    assert not report["missing_keys"]
+    assert not any(".experts." in name for name in (*model.state_dict(), *report["unexpected_keys"]))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_gguf_s_experts_under_a_schedule(checkpoint, case):
+    model = load(checkpoint(case), model_path(case), expected(case)["schedule"])
+    assert distance(logits(model, case), expected(case)["schedule_logits"]) <= EXACT
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_rule_of_a_schedule_file_acts_as_in_the_engine(checkpoint, case, tmp_path):
+    ours, ids = pymoe.load(model_path(case), threads=1), expected(case)["tokens"]
+    engine = ours._engine()
+    first, *_, last = engine.graph.mixtures
+    schedule = engine.rules.make(expected(case)["schedule"], True, 0.12, 1.1, {first: [1]}, {last: [2, 0]})
+    write_schedule(tmp_path / "tuned.json", schedule, engine.identity)
+    found = logits(load(checkpoint(case), "F32", tmp_path / "tuned.json"), case)
+    assert distance(found, ours.logits(ids, schedule)) <= THRESHOLD < distance(found, ours.logits(ids, list(schedule)))
+
+
+@pytest.mark.parametrize("case", ["gemma4-moe", "llama4", "beam", "gpt-oss", "deepseek3"])
+def test_layers_may_run_no_experts(checkpoint, case):
+    wanted = pymoe.load(model_path(case), threads=1).logits(expected(case)["tokens"], 0)
+    assert distance(logits(load(checkpoint(case), "BF16", 0), case), wanted) <= THRESHOLD
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ("llama4", "gpt-oss-mxfp4")])
+def test_the_experts_implementation(checkpoint, case, monkeypatch):
+    model, calls = stock(checkpoint(case), experts_implementation="pymoe"), []
+    monkeypatch.setattr(offload.hook, "run_experts", lambda *a: calls.append(a) or offload.module.run_experts(*a))
+    assert distance(logits(model, case), expected(case)["logits"]) <= EXACT
+    assert len(calls) == len(expected(case)["experts"])
+
+
+@pytest.mark.parametrize("case", ["gpt-oss", "qwen3moe"])
+def test_the_experts_implementation_follows_changed_weights(checkpoint, case):
+    model = stock(checkpoint(case), experts_implementation="pymoe")
+    before = logits(model, case)
+    with torch.no_grad():
+        model.model.layers[0].mlp.experts.down_proj.mul_(-1)
+    after = logits(model, case)
+    model.set_experts_implementation("eager")
+    assert distance(after, logits(model, case)) <= EXACT < distance(after, before)
+
+
+def test_an_unknown_activation_is_refused(checkpoint):
+    with pytest.raises(pymoe.ModelError, match="activation of Qwen3MoeExperts"):
+        logits(stock(checkpoint("qwen3moe"), experts_implementation="pymoe", hidden_act="gelu"), "qwen3moe")
+
+
+def test_ungated_latent_experts(tmp_path):
+    shared = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    config = transformers.NemotronHConfig(
+        **shared,
+        layers_block_type=["full_attention", "moe"],
+        n_routed_experts=4,
+        moe_intermediate_size=32,
+        moe_shared_expert_intermediate_size=32,
+        moe_latent_size=32,
+        initializer_range=0.2,
+    )
+    torch.manual_seed(0)
+    model, ids = transformers.NemotronHForCausalLM(config).eval(), torch.arange(9)[None]
+    model.save_pretrained(tmp_path)
+    wanted = model(ids).logits.detach().numpy()
+    for ours in (load(tmp_path, None), stock(tmp_path, experts_implementation="pymoe")):
+        assert distance(ours(ids).logits.detach().numpy(), wanted) <= EXACT
+
+
+def test_generate_copy_and_other_arguments(checkpoint):
+    folder, prompts = checkpoint("granitemoe"), torch.tensor([[5, 6, 7], [9, 8, 7]])
+    model = load(folder, "BF16", attn_implementation="eager", use_cache=False)
+    assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+    wanted = stock(folder).generate(prompts, max_new_tokens=6, do_sample=False)
+    assert torch.equal(copy.deepcopy(model).generate(prompts, max_new_tokens=6, do_sample=False), wanted)
+    assert load(folder, dtype=torch.bfloat16)(prompts).logits.dtype == torch.bfloat16
+    with pytest.raises(pymoe.PymoeError, match="would lack its experts"):
+        model.save_pretrained(folder / "saved")
+
+
+def test_quantised_experts_are_made_without_their_floats_in_memory(tmp_path, monkeypatch):
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=64,
+        hidden_size=256,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        num_experts=32,
+        num_experts_per_tok=32,
+        norm_topk_prob=True,
+        moe_intermediate_size=96,
+        initializer_range=0.1,
+    )
+    torch.manual_seed(0)
+    whole, ids = transformers.Qwen3MoeForCausalLM(config).eval(), torch.arange(9)[None]
+    whole.save_pretrained(tmp_path)
+    weights, read, materialize = 3 * 32 * 256 * 96, [], transformers.core_model_loading.spawn_materialize
+    monkeypatch.setattr(
+        transformers.core_model_loading,
+        "spawn_materialize",
+        lambda pool, tensor, *a, **k: read.append(np.prod(tensor.get_shape())) or materialize(pool, tensor, *a, **k),
+    )
+    model = load(tmp_path, "Q4_K")
+    assert sum(read) == whole.num_parameters() - weights
+
+    source = offload.weights.CheckpointExperts(tmp_path)
+    tracemalloc.start()
+    source.converted("Q4_K", threads=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * weights / 8
+
+    experts = model.model.layers[0].mlp.experts
+    assert "Q4_K/Q5_0" in repr(experts) and experts.nbytes == weights // 3 * (2 * 4.5 + 5.5) / 8
+    found, wanted = model(ids).logits.detach(), whole(ids).logits.detach()
+    assert 0.001 < (found - wanted).norm() / wanted.norm() < 0.15
+
+
+@pytest.mark.parametrize("case", NOT_IN_TRANSFORMERS)
+def test_families_that_transformers_lacks_are_refused(checkpoint, case):
+    with pytest.raises(pymoe.ModelError, match="transformers"):
+        load(checkpoint(case))
+
+
+@pytest.mark.parametrize(
+    ("case", "arguments", "message"),
+    [
+        ("llama", (), "no routed experts"),
+        ("mixtral", ("Q3_X",), "expected one of .*Q4_K.*GGUF file"),
+        ("mixtral", (4,), "cannot store experts as 4"),
+        ("mixtral", ("absent.gguf",), "absent.gguf"),
+        ("mixtral", (model_path("granitemoe"),), "routers differ in layer 0"),
+        ("mixtral", ("Q4_K", 99), "cannot run 99 experts"),
+    ],
+)
+def test_bad_arguments(checkpoint, case, arguments, message):
+    with pytest.raises(pymoe.PymoeError, match=message):
+        load(checkpoint(case), *arguments)
+
+
+def test_files_that_do_not_fit(checkpoint, tmp_path):
+    with pytest.raises(pymoe.ModelError, match="a GGUF file goes in `experts`"):
+        load(model_path("mixtral"))
+    rewrite(ModelFile(model_path("mixtral")), tmp_path / "cut.gguf", tensors={"blk.1.ffn_up_exps.weight": None})
+    with pytest.raises(pymoe.ModelError, match=r"lacks the tensor blk\.1\.ffn_up_exps"):
+        load(checkpoint("mixtral"), tmp_path / "cut.gguf")
+    other = pymoe.load(model_path("beam"))._engine()
+    write_schedule(tmp_path / "other.json", other.file_schedule, other.identity)
+    with pytest.raises(pymoe.ScheduleError, match="another model"):
+        load(checkpoint("mixtral"), expert_layers=tmp_path / "other.json")
