@@ -1,0 +1,84 @@
+import io
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+from golden_models import model_path
+from live_server import CHAT, HELLO, TEMPLATE, dictate
+
+import pymoe
+from pymoe.cli import serve
+from pymoe.cli.main import main
+from pymoe.engine.sampler import Sampler
+
+MODEL = str(model_path("qwen3moe"))
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_serve_answers_and_leaves_quietly(how, tmp_path):
+    (tmp_path / "chat.jinja").write_text("xyz")
+    flags = ["--port", "0", "-t", "1", "-lec", "0", "-a", "tiny", "--chat-template-file", str(tmp_path / "chat.jinja")]
+    command = [sys.executable, "-m", "pymoe", "serve", MODEL, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.fullmatch(r"serving tiny at (http://127.0.0.1:\d+)\n", process.stderr.readline())[1]
+            reply = httpx.post(url + CHAT, json={"messages": HELLO, "max_tokens": 1}, timeout=60, trust_env=False)
+        finally:
+            process.send_signal(how)
+        assert (process.stderr.read(), process.wait()) == ("", 0)
+    assert (reply.json()["usage"]["prompt_tokens"], set(reply.json()["expert_layers"])) == (3, {0})
+
+
+def test_serve_refuses_bad_settings(capsys, monkeypatch):
+    def error(*flags):
+        assert main(["serve", MODEL, "--port", "0", *flags]) == 1
+        return capsys.readouterr().err
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in error("--port", str(taken.getsockname()[1]))
+    assert "port is 70000" in error("--port", "70000")
+    assert "parallel replies is 0" in error("--parallel", "0")
+    assert "--max-queue is -1" in error("--max-queue", "-1")
+    assert "API key is empty" in error("--api-key", "")
+    monkeypatch.setattr(serve, "find_spec", lambda name: None)
+    assert "pip install 'pymoe-runtime[serve]'" in error()
+
+
+def converse(monkeypatch, capsys, typed, *flags):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    assert main(["chat", MODEL, "-t", "1", "--override-kv", f"tokenizer.chat_template=str:{TEMPLATE}", *flags]) == 0
+    return capsys.readouterr()
+
+
+def test_chat_keeps_its_history_until_the_schedule_changes(monkeypatch, capsys):
+    dictate(monkeypatch, pymoe.load(MODEL), "<think>Hm</think>Yés")
+    typed = "One\\\nmore\n\nTwo\n/experts 99\n/experts 1\nThree\n/clear\nFour\n/what\n/exit\nFive\n"
+    out, err = converse(monkeypatch, capsys, typed)
+    assert out == "Yés\n" * 4 and err.count("Hm") == 4
+    assert "cannot run 99 experts" in err and "experts: 1\n" in err and "no command /what" in err
+    turns = [tuple(map(int, turn)) for turn in re.findall(r"prompt: (\d+) .*, (\d+) cached; reply: (\d+) at", err)]
+    assert turns[1][1] == sum(turns[0]) - 1 and turns[2][1] == 0
+    assert sum(turns[3]) < sum(turns[0])
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_chat(monkeypatch, capsys):
+    [letter], calls = pymoe.load(MODEL).tokenize("x"), []
+
+    def sample(*_):
+        calls.append(None)
+        if len(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return letter
+
+    monkeypatch.setattr(Sampler, "sample", sample)
+    out, err = converse(monkeypatch, capsys, "One\nTwo\n", "-n", "5")
+    assert out == "xxx\nxxxxx\n" and err.count("stopped") == 1
+
+
+def test_a_message_that_does_not_fit_is_left_out(monkeypatch, capsys):
+    _, err = converse(monkeypatch, capsys, "z" * 99 + "\nHi\n", "-c", "60", "-n", "2")
+    assert "the context holds 60" in err and "reply: " in err
