@@ -6,10 +6,11 @@
 
 typedef struct {
     float *scores, *ranks, *worth; /* [experts] each; a rank of minus infinity is out of the running */
+    float *impacts;                /* by expert, for ranked ones: the score, times the expected size of the output */
     int32_t *order;
 } room;
 
-static size_t scratch(const pm_op *op) { return (size_t)op->width * 4 * sizeof(float); }
+static size_t scratch(const pm_op *op) { return (size_t)op->width * 5 * sizeof(float); }
 
 /* The ids of the `most` largest values that are above minus infinity, largest first. Returns how many. */
 static int select_largest(const float *values, int count, int most, int32_t *order) {
@@ -73,9 +74,25 @@ static totals add_up(const float *scores, const int32_t *ids, int count) {
 
 static float divisor(const pm_op *op, totals of) { return op->route.renormalize ? of.sum + 1e-20f : 1; }
 
+/* Sizes beyond e^4 times the usual one, either way, are a line carried far past the text that it was fitted to. */
+static float impact(const float *sizes, const float *logits, const float *scores, int id) {
+    return scores[id] * expf(fminf(fmaxf(sizes[2 * id] + sizes[2 * id + 1] * logits[id], -4), 4));
+}
+
+/* How many of the ranked experts have more impact than the one at `place`. */
+static int place_by_impact(const room *r, int ranked, int place) {
+    const float mine = r->impacts[r->order[place]];
+    int ahead = 0;
+    for (int other = 0; other < ranked; other++)
+        ahead += other < place ? r->impacts[r->order[other]] >= mine : r->impacts[r->order[other]] > mine;
+    return ahead;
+}
+
 static void route(const pm_op *op, const pm_worker *worker, int token) {
     const pm_step *step = worker->step;
     const pm_policy *policy = sequence_of(step, token)->policies + op->layer;
+    const pm_policy as_trained = {.count = op->route.trained, .gain = 1, .preference = policy->preference};
+    if (policy->spared && step->positions[token] < policy->spared) policy = &as_trained;
     const int32_t *forced = step->forced ? step->forced + ((size_t)op->layer * step->tokens + token) * op->slots : NULL;
     if (forced && forced[0] < 0) forced = NULL;
     pm_routing *routing = row_of(worker, &op->out, token);
@@ -91,24 +108,33 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
         return;
     }
     float *floats = worker->scratch;
-    const room r = {floats, floats + op->width, floats + 2 * op->width, (int32_t *)(floats + 3 * op->width)};
+    const room r = {floats, floats + op->width, floats + 2 * op->width, floats + 3 * op->width, (int32_t *)(floats + 4 * op->width)};
     score_and_rank(op, worker, logits, row_of(worker, &op->in[1], token), policy->preference, &r);
 
     /* Floors and rescaling are stated in the weights that the trained count gives. */
-    const bool compares = policy->rescale || policy->floor > 0;
+    const bool sized = policy->sizes && !forced, compares = policy->rescale || policy->floor > 0 || sized;
     const int ranked = select_largest(r.ranks, op->width, max_int(max_int(policy->count, 1), compares ? op->route.trained : 0), r.order);
     const totals trained = add_up(r.scores, r.order, min_int(ranked, op->route.trained));
+    const float *impacts = sized ? r.impacts : r.scores;
+    for (int place = 0; sized && place < ranked; place++)
+        r.impacts[r.order[place]] = impact(policy->sizes, logits, r.scores, r.order[place]);
     int count = 0;
     if (forced) {
         for (; count < op->slots && forced[count] >= 0; count++) routing->ids[count] = forced[count];
     } else {
         const float least = policy->floor * divisor(op, trained);
-        for (int place = 0; place < min_int(ranked, policy->count); place++)
-            if (place == 0 || r.scores[r.order[place]] >= least) routing->ids[count++] = r.order[place];
+        for (int place = 0; place < ranked && count < policy->count; place++) {
+            const int id = r.order[place], ahead = sized ? place_by_impact(&r, ranked, place) : place;
+            if (ahead < policy->count && (ahead == 0 || impacts[id] >= least)) routing->ids[count++] = id;
+        }
     }
     const totals kept = add_up(r.scores, routing->ids, count);
     float factor = op->route.scale * policy->gain / divisor(op, policy->rescale ? trained : kept);
-    if (policy->rescale && kept.squares > 0) factor *= sqrtf(trained.squares / kept.squares);
+    if (policy->rescale) {
+        const float wanted = add_up(impacts, r.order, min_int(ranked, op->route.trained)).squares;
+        const float found = add_up(impacts, routing->ids, count).squares;
+        if (found > 0) factor *= sqrtf(wanted / found);
+    }
     for (int place = 0; place < count; place++) weights_of(routing, op->slots)[place] = r.scores[routing->ids[place]] * factor;
     routing->count = count;
 }

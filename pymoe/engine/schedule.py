@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -21,6 +22,11 @@ class Schedule(tuple[int, ...]):
     #: Experts that are never picked, and experts that every token runs.
     banned: Mapping[int, tuple[int, ...]]
     forced: Mapping[int, tuple[int, ...]]
+    #: For each expert, a and b: its output is expected to be exp(a + b * its router logit) times the usual size.
+    #: Counts, floors and rescaling then go by weight times size.
+    sizes: Mapping[int, tuple[tuple[float, ...], ...]]
+    #: This many tokens at the start of a sequence route as trained. Every later token attends to the first.
+    spared: int
 
     def __new__(
         cls,
@@ -30,6 +36,8 @@ class Schedule(tuple[int, ...]):
         gains: Mapping[int, float] | None = None,
         banned: Mapping[int, Iterable[int]] | None = None,
         forced: Mapping[int, Iterable[int]] | None = None,
+        sizes: Mapping[int, Iterable[Iterable[float]]] | None = None,
+        spared: int = 0,
     ) -> "Schedule":
         self = super().__new__(cls, counts)
         mappings = {
@@ -37,17 +45,24 @@ class Schedule(tuple[int, ...]):
             "gains": {layer: gain for layer, gain in (gains or {}).items() if gain != 1},
             "banned": {layer: tuple(sorted(set(ids))) for layer, ids in (banned or {}).items() if ids},
             "forced": {layer: tuple(ids) for layer, ids in (forced or {}).items() if ids},
+            "sizes": {layer: tuple(map(tuple, rows)) for layer, rows in (sizes or {}).items() if rows},
         }
         self.__dict__.update({name: MappingProxyType(dict(sorted(m.items()))) for name, m in mappings.items()})
-        self.__dict__["rescale"] = bool(rescale)
+        self.__dict__.update(rescale=bool(rescale), spared=int(spared))
         return self
 
     @property
     def options(self) -> dict[str, Any]:
         """What it holds besides counts, as keywords for the constructor. Empty for plain top-k."""
-        return {name: value if name == "rescale" else dict(value) for name, value in vars(self).items() if value}
+        parts = {name: value for name, value in vars(self).items() if value and name != "key"}
+        return {name: value if isinstance(value, int) else dict(value) for name, value in parts.items()}
 
     @property
+    def varies(self) -> bool:
+        """Whether some tokens may run another number of experts than their layer's count."""
+        return bool(self.floors or self.spared)
+
+    @cached_property
     def key(self) -> str:
         """Equal for schedules that route alike. What was cached under one key is of no use under another."""
         return json.dumps([list(self), self.options], sort_keys=True)
@@ -66,8 +81,9 @@ class Schedule(tuple[int, ...]):
         raise AttributeError("a schedule cannot be changed; make another with Model.make_schedule")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        mappings = (dict(m) for m in (self.floors, self.gains, self.banned, self.forced))
-        return Schedule, (tuple(self), self.rescale, *mappings)
+        mappings = (dict(m) for m in (self.floors, self.gains, self.banned, self.forced, self.sizes))
+        return Schedule, (tuple(self), self.rescale, *mappings, self.spared)
 
     def __repr__(self) -> str:
-        return f"Schedule({list(self)}{''.join(f', {name}={value}' for name, value in self.options.items())})"
+        shown = self.options | ({"sizes": "{...}"} if self.sizes else {})
+        return f"Schedule({list(self)}{''.join(f', {name}={value}' for name, value in shown.items())})"

@@ -21,11 +21,14 @@ _LISTS: dict[str, tuple[str, Any]] = {
     "gains": ("expert_gain", 1),
     "banned": ("expert_ban", ()),
     "forced": ("expert_force", ()),
+    "sizes": ("expert_size", ()),
 }
 
 
 def to_document(schedule: Schedule) -> dict[str, Any]:
     document = {"version": VERSION, "expert_layers": list(schedule), "expert_rescale": schedule.rescale}
+    if schedule.spared:
+        document["spared_tokens"] = schedule.spared
     for attribute, (name, neutral) in _LISTS.items():
         if by_layer := getattr(schedule, attribute):
             document[name] = [by_layer.get(layer, neutral) for layer in range(len(schedule))]
@@ -70,5 +73,5 @@ def parse_document(text: str, where: str, model: Mapping[str, Any]) -> dict[str,
                 f"{where} was made for another model, {made_for.get('name', 'unnamed')!r:.80}: "
                 f"its {field} is {made_for[field]!r:.60}, and this one's is {ours!r}"
             )
-    names = ("expert_layers", "expert_rescale", *(name for name, _ in _LISTS.values()))
+    names = ("expert_layers", "expert_rescale", "spared_tokens", *(name for name, _ in _LISTS.values()))
     return {name: document[name] for name in names if name in document}

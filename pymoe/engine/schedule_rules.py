@@ -22,7 +22,7 @@ Experts: TypeAlias = Mapping[int, Iterable[int]]
 
 
 class ScheduleRules:
-    """`counts` are the file's, one for each block. The last `drafts` blocks never run, and a list may leave them out."""
+    """`counts` are the file's, one for each block. The last `drafts` blocks never run; a list may omit them."""
 
     def __init__(
         self, mixtures: Mapping[int, Mixture], counts: Sequence[int], drafts: int, identity: Mapping[str, Any]
@@ -37,6 +37,8 @@ class ScheduleRules:
         expert_gain: PerLayer | None = None,
         expert_ban: Experts | None = None,
         expert_force: Experts | None = None,
+        expert_size: Mapping[int, Any] | Sequence[Any] | None = None,
+        spared_tokens: int | None = None,
     ) -> Schedule:
         """An option that is None stays as `expert_layers` has it, if that is a schedule or names a file."""
         if isinstance(expert_layers, os.PathLike) or (isinstance(expert_layers, str) and _names_file(expert_layers)):
@@ -59,13 +61,16 @@ class ScheduleRules:
         gains = by_layer("expert_gain", expert_gain, base.gains, lambda entry, name, _: _real(entry, name, 1000))
         banned = by_layer("expert_ban", expert_ban, base.banned, _expert_ids)
         forced = by_layer("expert_force", expert_force, base.forced, _expert_ids)
+        sizes = by_layer("expert_size", expert_size, base.sizes, _size_lines)
+        spared = base.spared if spared_tokens is None else spared_tokens
+        if not _is_integer(spared) or not 0 <= spared < 1 << 31:
+            raise ScheduleError(f"spared_tokens is {spared!r:.40}; expected a number of tokens, from 0")
         for layer, mixture in self.mixtures.items():
             if forced.get(layer):
                 counts[layer] = len(forced[layer])
             _check_layer(mixture, counts[layer], floors.get(layer, 0), banned.get(layer, ()), forced.get(layer, ()))
-        return Schedule(
-            counts, base.rescale if expert_rescale is None else expert_rescale, floors, gains, banned, forced
-        )
+        rescale = base.rescale if expert_rescale is None else expert_rescale
+        return Schedule(counts, rescale, floors, gains, banned, forced, sizes, spared)
 
     def _counts(self, given: Any) -> list[int]:
         if isinstance(given, str):
@@ -124,6 +129,19 @@ def _expert_ids(value: Any, name: str, mixture: Mixture) -> tuple[int, ...]:
     if not all(_is_integer(id) and 0 <= id < mixture.experts for id in ids):
         raise ScheduleError(f"{name} is {value!r:.60}; expected a list of experts from 0 to {mixture.experts - 1}")
     return tuple(dict.fromkeys(map(int, ids)))
+
+
+def _size_lines(value: Any, name: str, mixture: Mixture) -> list[list[float]]:
+    try:
+        lines = np.array(value)
+    except ValueError:  # rows of unequal lengths
+        lines = np.array(None)
+    fits = lines.dtype.kind in "fi" and lines.shape in ((0,), (mixture.experts, 2))
+    if not fits or not np.all(np.abs(lines) <= 1000):
+        raise ScheduleError(
+            f"{name} is {value!r:.40}; expected two numbers from -1000 to 1000 for each of {mixture.experts} experts"
+        )
+    return lines.astype(float).tolist()
 
 
 def _check_layer(mixture: Mixture, count: int, floor: float, banned: tuple[int, ...], forced: tuple[int, ...]) -> None:

@@ -103,7 +103,7 @@ class _Tally:
 
     def predict(self, context: Context, ids: Sequence[int], scored: int) -> np.ndarray:
         """Log-probabilities, float32 [scored, vocabulary]."""
-        taps = Taps(routing=True) if self.schedule.floors else None  # only floors make the counts vary
+        taps = Taps(routing=True) if self.schedule.varies else None
         logits = self.runner.evaluate(context, ids, scored, taps)
         self.evaluated += len(ids)
         for layer in self.picks:
