@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": "serve the OpenAI API and a chat page",
     "bench": "measure speed, alone or against llama-bench",
     "perplexity": "measure how well a model predicts a text",
+    "tune": "find the best schedule for a budget or a quality limit",
     "trace": "record which experts each token runs, as a report or as data",
     "graph": "draw a layer with its shapes, formats and expert count",
     "inspect": "describe a model",

@@ -1,0 +1,145 @@
+"""`pymoe tune`: find a schedule for a budget or a quality limit, check it on other text, and write it."""
+
+import argparse
+import math
+import os
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pymoe.cli.console import add_text_arguments, note, print_json, progress_bar, text_argument
+from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
+from pymoe.engine.schedule import Schedule
+from pymoe.engine.schedule_file import write_schedule
+from pymoe.errors import InputError
+from pymoe.search.calibration import CHUNK_TOKENS, MOST_CHUNKS, built_in_text, split_text, spread
+from pymoe.search.chart import write_chart
+from pymoe.search.quality import measure
+from pymoe.search.speed import measure_speeds
+from pymoe.search.tuning import Tuner
+
+# The search sets the routing itself, and reaches experts in the mapped file.
+_UNUSED = {"expert_layers": None, "expert_floor": None, "expert_rescale": None, "memory_budget": None}
+_TIMED_CHUNKS = 2
+Rows = dict[str, dict[str, float]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    goal = parser.add_mutually_exclusive_group(required=True)
+    goal.add_argument("--budget", type=float, metavar="SHARE", help="spend this share of the expert bytes, such as 0.5")
+    goal.add_argument("--max-kl", type=float, metavar="NATS", help="spend as little as this KL divergence allows")
+    parser.add_argument("-o", "--output", metavar="tuned.json", required=True, help="the schedule file to write")
+    parser.add_argument("--static", action="store_true", help="give each layer a fixed count, with no floors")
+    add_text_arguments(parser, "the calibration text (default: a built-in mixture)", required=False)
+    for flags, default, what in [
+        (("-c", "--ctx-size"), CHUNK_TOKENS, "tokens in a chunk"),
+        (("--chunks",), MOST_CHUNKS, "the most chunks to use"),
+    ]:
+        parser.add_argument(*flags, type=int, default=default, metavar="N", help=f"{what} (default: {default})")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_running_arguments(parser, skip=("-c", *(f"--{name.replace('_', '-')}" for name in _UNUSED)))
+    parser.set_defaults(**_UNUSED)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.max_kl is not None and not 0 < args.max_kl < math.inf:
+        raise InputError(f"--max-kl is {args.max_kl:g}; expected a divergence above 0, such as 0.1")
+    text = built_in_text() if args.file is None and args.prompt is None else text_argument(args)
+    with open_model(args, ctx_size=None) as model:
+        engine, output = model._engine(), Path(args.output)
+        _check_output(output, [model.path, args.file])
+        chunks = split_text(engine.tokenizer, text, min(args.ctx_size, engine.context_length), args.chunks)
+        tuner = Tuner(engine, chunks.search, 1 if args.budget is None else args.budget, progress=True)
+        if args.budget is None:
+            tuned, goal = tuner.for_limit(args.max_kl, args.static), {"max_kl": args.max_kl}
+        else:
+            tuned, goal = tuner.for_budget(args.budget, args.static), {"budget": args.budget}
+        schedules, rows = _compare(tuner, tuned, args.budget, chunks.check)
+        write_schedule(output, tuned, engine.identity, goal | {"held_out": rows})
+        chart = _draw(output, tuner, args.static, rows)
+        speeds = measure_speeds(engine.runner, spread(chunks.check, _TIMED_CHUNKS), list(schedules.values()))
+    for row, speed in zip(rows.values(), speeds, strict=True):
+        row |= {"prefill_speedup": speed.prefill / speeds[0].prefill, "decode_speedup": speed.decode / speeds[0].decode}
+    if args.json:
+        print_json(goal | {"output": output, "chart": chart, "expert_layers": tuned, "held_out": rows})
+    else:
+        _print_table(rows)
+    _warn(rows, args.max_kl)
+    note(f"wrote {output}{f' and {chart}' if chart else ''}; use it with --expert-layers {output}")
+
+
+def _check_output(output: Path, inputs: list[Any]) -> None:
+    """Before minutes of work, not after."""
+    folder_is_writable = output.parent.is_dir() and os.access(output.parent, os.W_OK)
+    if output.is_dir() or not (output.exists() or folder_is_writable):
+        raise InputError(f"cannot write {output}: expected a file in a folder that exists and is writable")
+    if output.exists() and any(path and os.path.exists(path) and output.samefile(path) for path in inputs):
+        raise InputError(f"{output} is an input of this command; expected another name for the schedule file")
+
+
+def _compare(
+    tuner: Tuner, tuned: Schedule, budget: float | None, chunks: list[list[int]]
+) -> tuple[dict[str, Schedule], Rows]:
+    runner = tuner.engine.runner
+    with progress_bar("checking on held-out text", len(chunks) * (2 if budget is None else 1)) as advance:
+        cost = tuner.cost(measure(runner, chunks, [tuned], advance)[0]) if budget is None else budget
+        schedules = {
+            "trained": tuner.trained,
+            "uniform": tuner.uniform(cost),
+            "uniform_rescaled": tuner.uniform(cost, rescale=True),
+            "tuned": tuned,
+        }
+        qualities = measure(runner, chunks, list(schedules.values()), advance)
+    rows = {}
+    for name, quality in zip(schedules, qualities, strict=True):
+        figures = {
+            "cost": tuner.cost(quality),
+            "mean_experts": quality.mean_experts,
+            "kl_divergence": quality.kl_divergence.value,
+            "kl_divergence_stderr": quality.kl_divergence.stderr,
+            "top1_agreement": quality.top1_agreement.value,
+        }
+        rows[name] = {figure: float(f"{value:.4g}") for figure, value in figures.items()}
+    return schedules, rows
+
+
+def _draw(output: Path, tuner: Tuner, static: bool, rows: Rows) -> Path | None:
+    if not output.is_file():
+        return None
+    if not find_spec("matplotlib"):
+        note("no chart was drawn, since that needs matplotlib: pip install 'pymoe-runtime[plot]'")
+        return None
+    path = output.with_suffix(".svg") if output.suffix == ".json" else output.with_name(f"{output.name}.svg")
+    frontier = tuner.frontier(static)
+    points = [frontier.at_cost(share / 40) for share in range(8, 39)]
+    measured = {_label(name): [(row["cost"], row["kl_divergence"])] for name, row in reversed(rows.items())}
+    del measured["trained"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of letters that matplotlib's font lacks, and a browser's will have
+        panels = {f"{tuner.engine.identity['name']:.50}, held-out text": measured}
+        write_chart(path, panels, [(frontier.costs[point], frontier.errors[point]) for point in points])
+    return path
+
+
+def _label(name: str) -> str:
+    return name.replace("_", ", ")
+
+
+def _print_table(rows: Rows) -> None:
+    print(f"{'on held-out text':18} experts  bytes  {'KL divergence':17}  top-1  prefill  decode")
+    for name, row in rows.items():
+        print(
+            f"{_label(name):18} {row['mean_experts']:7.2f} {row['cost']:6.1%}  "
+            f"{row['kl_divergence']:6.4f} +/- {row['kl_divergence_stderr']:6.4f} {row['top1_agreement']:6.1%} "
+            f"{row['prefill_speedup']:7.2f}x {row['decode_speedup']:6.2f}x"
+        )
+
+
+def _warn(rows: Rows, most_kl: float | None) -> None:
+    ours = rows["tuned"]
+    if most_kl is not None and ours["kl_divergence"] > most_kl:
+        note(f"warning: on held-out text the divergence is above {most_kl:g}; try more text or a lower limit")
+    if min(rows[name]["kl_divergence"] for name in ("uniform", "uniform_rescaled")) < ours["kl_divergence"]:
+        note("warning: on held-out text a uniform count did better than the tuned schedule; try more text")
