@@ -63,8 +63,8 @@ class ScheduleRules:
         forced = by_layer("expert_force", expert_force, base.forced, _expert_ids)
         sizes = by_layer("expert_size", expert_size, base.sizes, _size_lines)
         spared = base.spared if spared_tokens is None else spared_tokens
-        if not _is_integer(spared) or not 0 <= spared < 1 << 31:
-            raise ScheduleError(f"spared_tokens is {spared!r:.40}; expected a number of tokens, from 0")
+        if not _is_integer(spared) or not 0 <= spared <= 1 << 30:
+            raise ScheduleError(f"spared_tokens is {spared!r:.40}; expected a number of tokens from 0 to {1 << 30}")
         for layer, mixture in self.mixtures.items():
             if forced.get(layer):
                 counts[layer] = len(forced[layer])

@@ -32,7 +32,7 @@ def fit(block: Any, experts: torch.nn.Module, mixture: Mixture, policy: Policy) 
     else:  # Gemma's routers read one config
         router.config = copy.copy(router.config)
         router.config.top_k_experts = schedule[layer]
-    by_layer = (schedule.floors, schedule.gains, schedule.banned, schedule.forced)
+    by_layer = (schedule.floors, schedule.gains, schedule.banned, schedule.forced, schedule.sizes)
     rescales = schedule.rescale and schedule[layer] != mixture.count
     if schedule[layer] and (rescales or any(layer in rule for rule in by_layer)):
         # Beam's block, not its router, applies the scale that our weights include.

@@ -99,7 +99,8 @@ class LayerChoice:
                 rows, size = slice(start, start + STEP_TOKENS), min(STEP_TOKENS, len(logits) - start)
                 self._program.floats(self._source, size)[:, 0] = logits[rows]
                 table = np.tile(np.int32(forced), (self._layer + 1, size, 1)) if forced else None
-                piece = [0] * size, 0, 0, self._policy.address, 0, 0, 0
+                # A router is not told its tokens' positions, so none of them counts as a sequence's first.
+                piece = [0] * size, self._policy.schedule.spared, 0, self._policy.address, 0, 0, 0
                 self._program.run(_runtime.Step([piece], 0, 0, address(table)))
                 counts, picks, factors = self._program.routing(self._route, size)
                 used = np.arange(self._slots) < counts[:, None]

@@ -190,3 +190,16 @@ def test_files_that_do_not_fit(checkpoint, tmp_path):
     write_schedule(tmp_path / "other.json", other.file_schedule, other.identity)
     with pytest.raises(pymoe.ScheduleError, match="another model"):
         load(checkpoint("mixtral"), expert_layers=tmp_path / "other.json")
+
+
+def test_a_tuned_file_s_sizes_act_as_in_the_engine_and_no_token_is_spared(checkpoint, tmp_path):
+    case = "qwen3moe"
+    ours, ids = pymoe.load(model_path(case)), expected(case)["tokens"]
+    engine = ours._engine()
+    sizes = {
+        layer: [[expert % 3 - 1, 0.1] for expert in range(m.experts)] for layer, m in engine.graph.mixtures.items()
+    }
+    schedule = engine.rules.make(1, expert_size=sizes)
+    write_schedule(tmp_path / "tuned.json", engine.rules.make(schedule, spared_tokens=2), engine.identity)
+    found = logits(load(checkpoint(case), model_path(case), tmp_path / "tuned.json"), case)
+    assert distance(found, ours.logits(ids, schedule)) <= THRESHOLD < distance(found, ours.logits(ids, 1))
