@@ -227,5 +227,6 @@ class Model:
         ids = self.tokenize(prompt) if isinstance(prompt, str) else token_list(prompt)
         settings = Sampling.from_file(engine.metadata, **sampling)
         generation = Generation(engine.tokenizer, ids, settings, self.ctx_size, max_tokens, stop, special)
+        engine.runner.check_ids(ids)
         context = engine.runner.context(self.make_schedule(expert_layers))
         return generation, generation.run(engine.runner, context)

@@ -66,10 +66,10 @@ def test_a_seed_fixes_the_text_however_it_is_asked_for(model):
     ],
 )
 def test_the_ways_a_text_ends(model, script, options, text, reason):
-    script("né 世界. End<|im_end|>more")
+    script("né 世界. End<|endoftext|>more")
     reply = model.generate(PROMPT, **options)
     assert (reply.text, reply.finish_reason) == (text, reason)
-    script("né 世界. End<|im_end|>more")
+    script("né 世界. End<|endoftext|>more")
     assert "".join(model.stream(PROMPT, **options)) == text
 
 
@@ -104,7 +104,7 @@ def test_chat_continues_the_rendered_prompt(model):
 def test_chat_tells_reasoning_content_and_calls_apart(script):
     model = pymoe.load(model_path("qwen3moe"), override_kv={"tokenizer.chat_template": TOOL_TEMPLATE})
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    script(f"Hm.\n</think>\n\nWait.\n{call}<|im_end|>")
+    script(f"Hm.\n</think>\n\nWait.\n{call}<|endoftext|>")
     assert model.chat(QUESTION, TOOLS) == pymoe.Reply("Wait.", "Hm.", [pymoe.ToolCall("weather", {"city": "Oslo"})])
 
 

@@ -66,7 +66,7 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
             raise InputError(f"the number of {name} is {count}; expected at least 1")
     for peer in peers:
         peer.check(plan)
-    watches = {threads: Stopwatch(open_model(args, threads=threads)) for threads in plan.threads}
+    watches = {threads: Stopwatch(open_model(args, hint=False, threads=threads)) for threads in plan.threads}
     model = watches[plan.threads[0]].model
     if args.ctx_size:  # as in llama-bench, the model's own length is no limit
         check_fit(max(case.positions.stop for case in plan), model.ctx_size)

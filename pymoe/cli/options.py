@@ -53,8 +53,11 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
     add("-ctv", "--cache-type-v", choices=CACHE_TYPES, default="i16", help="how values are cached (default: i16)")
 
 
-def open_model(args: argparse.Namespace, **instead: object) -> Model:
-    """`instead` replaces arguments of `load`, for commands whose flags hold lists or mean something else."""
+def open_model(args: argparse.Namespace, hint: bool = True, **instead: object) -> Model:
+    """`instead` replaces arguments of `load`, for commands whose flags hold lists or mean something else.
+
+    A command that may yet refuse its input leaves `hint` off and gives it later, so that an error stands alone.
+    """
     arguments = {
         "expert_layers": args.expert_layers,
         "threads": args.threads,
@@ -73,10 +76,15 @@ def open_model(args: argparse.Namespace, **instead: object) -> Model:
             )
         getattr(args, "afterwards", []).append(partial(_report_reads, reads))
     model.schedule = model.make_schedule(rescale=args.expert_rescale, floor=args.expert_floor)
+    if hint:
+        hint_at_rescaling(model)
+    return model
+
+
+def hint_at_rescaling(model: Model) -> None:
     trained = model._engine().file_schedule
     if not model.schedule.rescale and any(0 < ours < its for ours, its in zip(model.schedule, trained, strict=True)):
         note("hint: with fewer experts, --expert-rescale usually keeps more quality, and `pymoe tune` more still")
-    return model
 
 
 def _report_reads(reads: ExpertReads) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from pymoe.cli.console import add_text_arguments, print_json, progress_bar, text_argument
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
 from pymoe.search.quality import Quality, measure, text_chunks
 
 
@@ -19,9 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     text = text_argument(args)
-    with open_model(args, ctx_size=None) as model:
+    with open_model(args, hint=False, ctx_size=None) as model:
         engine = model._engine()
         chunks = text_chunks(engine.tokenizer, text, args.ctx_size, None if args.chunks == -1 else args.chunks)
+        hint_at_rescaling(model)
         schedules = list(dict.fromkeys([engine.file_schedule, model.schedule]))
         with progress_bar("perplexity", len(chunks), "chunk") as advance:
             qualities = measure(engine.runner, chunks, schedules, advance)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from pymoe.cli.console import add_text_arguments, note, print_json, text_argument
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
 from pymoe.engine.generation import Generation
 from pymoe.engine.sampler import Sampling
 from pymoe.errors import InputError
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     if args.raw and (args.system_prompt is not None or args.reasoning != "auto"):
         raise InputError("--system-prompt and --reasoning need the chat template, which --raw leaves out")
     most = token_limit(args)
-    model = open_model(args)
+    model = open_model(args, hint=False)
     engine = model._engine()
     sampling = Sampling.from_file(engine.metadata, **{name: getattr(args, name) for name in SAMPLING_FLAGS})
     if args.raw:
@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
         prompt = engine.template.render([*system, {"role": "user", "content": text}], enable_thinking=thinking)
         ids, parser = prompt.ids, engine.template.reply_parser(prompt)
     generation = Generation(engine.tokenizer, ids, sampling, model.ctx_size, most, args.stop, special=not args.raw)
+    hint_at_rescaling(model)
 
     clock = _Clock()
     deltas = parsed(clock.watch(generation.run(engine.runner, engine.runner.context(model.schedule))), parser)

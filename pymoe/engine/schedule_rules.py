@@ -81,7 +81,7 @@ class ScheduleRules:
             if given and not self.mixtures:
                 raise ScheduleError("the model has no experts to schedule")
             given = [given] * len(self.counts)
-        if not isinstance(given, Sequence) or isinstance(given, bytes) or not all(map(_is_integer, given)):
+        if not isinstance(given, Sequence) or isinstance(given, bytes | bytearray) or not all(map(_is_integer, given)):
             raise ScheduleError(
                 f"the schedule is {given!r:.60}; expected a count, one for each block, ranges or a file"
             )

@@ -24,7 +24,8 @@ def test_facts_are_the_file_s_and_nothing_runs(case, monkeypatch):
 
 @pytest.mark.parametrize("case", ["mixtral", "granitemoe", "gpt-oss-mxfp4"])
 @pytest.mark.parametrize("count", [0, 2, 8])
-def test_bytes_per_token_follow_the_schedule(case, count):
+def test_bytes_per_token_follow_the_schedule(case, count, monkeypatch):
+    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
     tensors = gguf.GGUFReader(model_path(case)).tensors
     sizes = {tensor.name: tensor.n_bytes for tensor in tensors if len(tensor.shape) > 1 and "bias" not in tensor.name}
     experts = sum(size for name, size in sizes.items() if "_exps" in name)

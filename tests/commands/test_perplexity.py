@@ -13,7 +13,7 @@ import pymoe
 from pymoe.search import quality
 
 MODEL = model_path("qwen3moe")
-TEXT = "A router sends each token to a few experts, and weighs what they give back. <|im_end|>\n" * 3
+TEXT = "A router sends each token to a few experts, and weighs what they give back. <|endoftext|>\n" * 3
 
 
 def chunks_of(model, size):

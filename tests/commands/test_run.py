@@ -63,7 +63,7 @@ def script(monkeypatch, model, text):
 
 def test_reasoning_stays_out_of_the_answer(model, monkeypatch):
     arguments = "run", MODEL, "-p", PROMPT, "--override-kv", f"tokenizer.chat_template=str:{THINKING}"
-    script(monkeypatch, model, "Let me see.\n</think>\n\nFour.<|im_end|>" * 2 + "Five.<|im_end|>")
+    script(monkeypatch, model, "Let me see.\n</think>\n\nFour.<|endoftext|>" * 2 + "Five.<|endoftext|>")
     _, out, err = command(*arguments)
     assert out == "Four.\n" and err.startswith("Let me see.\n")
     found = json_output(*arguments)
@@ -75,6 +75,11 @@ def test_reasoning_stays_out_of_the_answer(model, monkeypatch):
 def test_the_first_stop_string_ends_the_text(model, monkeypatch, raw):
     script(monkeypatch, model, "one, two; three. four")
     assert output("run", MODEL, "-p", PROMPT, *raw, "-r", "three", "--stop", "o; t") == "one, tw\n"
+
+
+def test_only_plain_top_k_with_fewer_experts_gets_the_hint():
+    flags = ["-lec", 2], ["-lec", 2, "--expert-rescale"], ["-lec", 4], []
+    assert ["hint:" in command(*GREEDY, *each)[2] for each in flags] == [True, False, False, False]
 
 
 def test_a_full_context_is_mentioned():
