@@ -19,7 +19,7 @@ def profile(watch: Stopwatch, case: Case, repetitions: int) -> dict[str, Any]:
     """Stages that do the same in different layers are added up. Times are for one repetition."""
     runner, schedule = watch.runner, watch.model.schedule
     watch.warm_up(case)
-    program = runner.program(max(schedule, default=0))
+    program = runner.program(runner.context(schedule).policy.slots)
     program.take_timings()
     whole = sum(watch.seconds(case) for _ in range(repetitions)) / repetitions
     timings = np.array(program.take_timings()) / [1e9, 1e9, 1] / repetitions

@@ -28,6 +28,9 @@ Shape = tuple[int | None, ...]
 class Tensors:
     """The tensors under one prefix. A name that is not in the file as it stands gets ".weight" added."""
 
+    config: Config
+    graph: Graph
+
     def __init__(self, network: "Network", prefix: str) -> None:
         self.network, self.config, self.graph, self.prefix = network, network.config, network.graph, prefix
 

@@ -11,7 +11,7 @@ from pymoe.graph.functions import Rope
 
 
 def rotary(layer: Layer, *, adjacent: bool, local: bool = False, divided: bool = True, truncate: bool = True) -> Rope:
-    """`local` layers prefer the keys that end in "_swa". `divided` applies `rope_freqs`, and `truncate` is YaRN's default."""
+    """`local` layers prefer keys that end in "_swa". `divided` applies `rope_freqs`; `truncate` is YaRN's default."""
     config = layer.config
 
     def key(name: str) -> str:

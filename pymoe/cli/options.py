@@ -2,6 +2,7 @@
 
 import argparse
 from functools import partial
+from typing import Any
 
 from pymoe.cli.console import note
 from pymoe.engine.budget import format_size
@@ -58,7 +59,7 @@ def open_model(args: argparse.Namespace, hint: bool = True, **instead: object) -
 
     A command that may yet refuse its input leaves `hint` off and gives it later, so that an error stands alone.
     """
-    arguments = {
+    arguments: dict[str, Any] = {
         "expert_layers": args.expert_layers,
         "threads": args.threads,
         "override_kv": parse_overrides(args.override_kv),

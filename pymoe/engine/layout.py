@@ -59,7 +59,7 @@ class CacheLayout:
         if window not in self.windows:
             self.windows.append(window)
             self.page_bytes.append(0)
-        group, shape = self.windows.index(window), (*widths, key_type, value_type)
+        group, shape = self.windows.index(window), (widths[0], widths[1], key_type, value_type)
         self._options[op] = {
             "shape": shape,
             "offset": self.page_bytes[group],

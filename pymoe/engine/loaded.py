@@ -43,7 +43,8 @@ class Engine:
 
         # The graph gets the count that was trained. Any other count, overridden or stored, is a schedule.
         count_key = self.config.full_key("expert_used_count")
-        trained = {count_key: stored[key] for key in (count_key, TRAINED_KEY) if key in stored}
+        trained_key = TRAINED_KEY if TRAINED_KEY in stored else count_key
+        trained = {count_key: stored[trained_key]} if trained_key in stored else {}
         logits = assemble(Metadata(self.metadata.typed | trained), self.file.tensors)
         self.graph, self.vocab_size = logits.graph, logits.size
         self.context_length = min(self.config.integer("context_length", least=1), MAX_CONTEXT)

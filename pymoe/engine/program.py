@@ -26,8 +26,8 @@ def address(array: np.ndarray | None) -> int:
 class Program:
     """Runs steps of up to `capacity` tokens, each routed to at most `slots` experts. One thread uses it at a time.
 
-    The outputs of `kept` ops can be read after a run. With `experts_apart`, each layer's "glu" and "down" are two stages of their
-    own that can be run again and again, as experts come and go.
+    The outputs of `kept` ops can be read after a run. With `experts_apart`, each layer's "glu" and "down" are two
+    stages of their own that can be run again and again, as experts come and go.
     """
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -146,7 +146,8 @@ class Runner:
         start = 0
         for context, ids, _, forced in pieces:
             by_token = {layer: fixed[list(ids)] for layer, fixed in self._fixed.items()}
-            for layer, experts in {**by_token, **context.policy.schedule.forced, **(forced or {})}.items():
+            chosen: dict[int, Any] = {**by_token, **context.policy.schedule.forced, **(forced or {})}
+            for layer, experts in chosen.items():
                 if np.max(experts) >= self.graph.mixtures[layer].experts:
                     raise InputError(f"layer {layer} has no expert {np.max(experts)}")
                 table[layer, start : start + len(ids), : np.shape(experts)[-1]] = experts

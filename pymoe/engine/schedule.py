@@ -40,7 +40,7 @@ class Schedule(tuple[int, ...]):
         spared: int = 0,
     ) -> "Schedule":
         self = super().__new__(cls, counts)
-        mappings = {
+        mappings: dict[str, dict[int, Any]] = {
             "floors": {layer: floor for layer, floor in (floors or {}).items() if floor},
             "gains": {layer: gain for layer, gain in (gains or {}).items() if gain != 1},
             "banned": {layer: tuple(sorted(set(ids))) for layer, ids in (banned or {}).items() if ids},
