@@ -201,5 +201,5 @@ def test_a_tuned_file_s_sizes_act_as_in_the_engine_and_no_token_is_spared(checkp
     }
     schedule = engine.rules.make(1, expert_size=sizes)
     write_schedule(tmp_path / "tuned.json", engine.rules.make(schedule, spared_tokens=2), engine.identity)
-    found = logits(load(checkpoint(case), model_path(case), tmp_path / "tuned.json"), case)
+    found = logits(load(checkpoint(case), "F32", tmp_path / "tuned.json"), case)
     assert distance(found, ours.logits(ids, schedule)) <= THRESHOLD < distance(found, ours.logits(ids, 1))

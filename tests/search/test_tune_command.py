@@ -97,7 +97,7 @@ def test_a_dense_model_has_nothing_to_tune(tune):
 
 def test_a_schedule_for_another_model_is_refused(tune):
     tune("--budget", "0.5")
-    with pytest.raises(pymoe.ScheduleError, match="made for another model.*architecture is 'granitemoe'"):
+    with pytest.raises(pymoe.ScheduleError, match=r"made for another model.*architecture is 'granitemoe'"):
         pymoe.load(model_path("qwen3moe"), "tuned.json")
 
 
