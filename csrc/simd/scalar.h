@@ -63,14 +63,20 @@ INLINE void store_f16(void *to, vf values) {
 }
 
 INLINE void load_rows(const uint8_t *first, size_t stride, vu words[4]) {
-    vu a = (vu)load(first), b = (vu)load(first + stride), c = (vu)load(first + 2 * stride), d = (vu)load(first + 3 * stride);
+    vu a = (vu)load(first), b = (vu)load(first + stride), c = (vu)load(first + 2 * stride),
+       d = (vu)load(first + 3 * stride);
     UNROLLED for (int word = 0; word < 4; word++) words[word] = (vu){a[word], b[word], c[word], d[word]};
 }
 
 static __attribute__((noinline, unused)) vu shuffle_bytes(vu table, vu indices) {
-    vb picked;
-    for (int byte = 0; byte < 16; byte++) picked[byte] = ((vb)table)[((vb)indices)[byte] & 15];
-    return (vu)picked;
+    /* Gathered in integers: setting a vector's bytes one by one goes through memory, and stalls each time. */
+    typedef uint64_t halves __attribute__((vector_size(16)));
+    uint8_t entries[16], places[16];
+    store_ints(entries, (vi)table);
+    store_ints(places, (vi)(indices & 0x0f0f0f0f));
+    uint64_t picked[2] = {0};
+    UNROLLED for (int byte = 0; byte < 16; byte++) picked[byte / 8] |= (uint64_t)entries[places[byte]] << byte % 8 * 8;
+    return (vu)(halves){picked[0], picked[1]};
 }
 
 INLINE vu add_where(vu bytes, vu flags, uint32_t pattern, uint8_t amount) {
