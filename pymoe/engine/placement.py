@@ -75,6 +75,9 @@ class ExpertPlacement:
     def run(self, work: Work) -> None:
         work.program.run(work.step)
 
+    def check_file(self) -> None:
+        """Raises an error where the file is known to have changed, so that its map must not be touched."""
+
     def wait_until_loaded(self) -> None:
         """Benchmarks call this before they start."""
 

@@ -70,6 +70,7 @@ def _pages(layout: CacheLayout, length: int) -> Iterator[tuple[int, int, int]]:
 
 def _traits(engine: Engine) -> dict[str, Any]:
     """Everything but the schedule that decides what a cache holds."""
+    engine.placement.check_file()
     prefix, layout = f"{engine.config.architecture}.", engine.runner.storage.layout
     keys = (key for key in engine.metadata if key.startswith(prefix) and key != f"{prefix}expert_used_count")
     return {

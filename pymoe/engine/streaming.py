@@ -51,7 +51,7 @@ class StreamedExperts(ExpertPlacement):
     def run(self, work: Work) -> None:
         program, step = work.program, work.step
         self._disk.settle()
-        self._disk.reader.check_unchanged()
+        self.check_file()
         for table in self._tables:
             table.fetch(self._disk, {token for piece in work.pieces for token in piece.ids})
         stage = 0
@@ -62,6 +62,9 @@ class StreamedExperts(ExpertPlacement):
                 self._run_experts(layer, work, glu)
                 stage = glu + 2
             program.run(step, stage)
+        self.check_file()
+
+    def check_file(self) -> None:
         self._disk.reader.check_unchanged()
 
     def close(self) -> None:

@@ -128,6 +128,8 @@ def test_a_file_that_changes_is_an_error(copied, harm, message, midway, monkeypa
     with pytest.raises(pymoe.ModelError, match=message):
         session.eval(IDS)
     assert len(session) == len(IDS)
+    with pytest.raises(pymoe.ModelError, match=message):
+        session.save(copied.with_suffix(".session"))
 
 
 def test_a_step_that_is_interrupted_harms_no_later_one(monkeypatch):

@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import pytest
@@ -29,13 +31,20 @@ PYMOE = (sys.executable, "-m", "pymoe")
 REORDERED = 1e-3
 
 
-def mpiexec(*arguments, **variables):
+def launch(*arguments, **variables):
     paths = os.pathsep.join(map(str, (Path(pymoe.__file__).parents[1], HERE.parent)))
     environment = os.environ | {"PYTHONPATH": paths} | variables
     command = [MPIEXEC, *map(str, arguments)]
-    return subprocess.run(
-        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300
-    )
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=PIPE, stderr=PIPE, text=True)
+
+
+def mpiexec(*arguments, **variables):
+    with launch(*arguments, **variables) as job:
+        try:
+            output = job.communicate(timeout=300)
+        finally:
+            job.kill()
+    return subprocess.CompletedProcess(arguments, job.returncode, *output)
 
 
 def altered(target, name, value):
@@ -82,6 +91,31 @@ def test_forks_rewinds_and_mixed_steps(found, case):
 def test_ranks_stay_in_step_after_an_error(found):
     assert "router of layer 1" in str(found["damaged/error"])
     assert distance(found["damaged/afterwards"], pymoe.load(model_path("qwen3moe")).logits([1, 2, 3], 0)) < REORDERED
+
+
+@needs_mpi
+def test_run_writes_the_same_text(capsys):
+    command = "run", str(model_path("qwen3moe")), "--raw", "-p", "Hello", "-n", "8", "--temp", "0", "--json"
+    assert main(command) == 0
+    shared = json.loads(mpiexec("-n", 2, *PYMOE, *command, "--distributed").stdout)
+    assert shared["tokens"] == json.loads(capsys.readouterr().out)["tokens"] != []
+
+
+@needs_mpi
+def test_serve_answers_from_its_prefix_cache_and_ends_on_ctrl_c():
+    httpx, model = pytest.importorskip("httpx"), pymoe.load(model_path("qwen3moe"))
+    with launch("-n", 2, *PYMOE, "serve", model.path, "--port", 0, "--distributed") as job:
+        try:
+            url = job.stderr.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            for prompt, count in ("Hello there", 3), ("Hello then", 3), ("Hello there", 1):
+                request = {"prompt": prompt, "max_tokens": 5, "temperature": 0, "expert_layers": count}
+                reply = httpx.post(f"{url}/v1/completions", json=request, timeout=60, trust_env=False).json()
+                assert reply["choices"][0]["text"] == model.generate(prompt, 5, temperature=0, expert_layers=count).text
+                assert bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == (prompt == "Hello then")
+        finally:
+            job.send_signal(signal.SIGINT)
+        assert (job.communicate(timeout=60)[1], job.returncode) == ("", 0)
 
 
 @needs_mpi
