@@ -25,6 +25,7 @@ COMMANDS = {
     "inspect": "describe a model",
     "convert": "write a GGUF file from a checkpoint or another GGUF file",
     "schedule": "copy a model with a schedule in its metadata",
+    "prune": "copy a model without the experts that a text needs least",
     "tokenize": "print the token ids of a text",
 }
 
