@@ -2,42 +2,49 @@
 
 import copy
 import re
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 from pymoe.engine.policy import Policy
+from pymoe.errors import ScheduleError
 from pymoe.graph.values import Mixture
 from pymoe.offload.compute import LayerChoice
 from pymoe.offload.module import floats
 
-_EXPERTS = re.compile(r"(?:^|\.)layers\.([0-9]+)\.(?:\w+\.)?experts$")
+_EXPERTS = re.compile(r"(?P<layer>(?:.*\.)?layers\.(?P<index>[0-9]+))\.(?:\w+\.)?experts")
+#: What the running decoder layer was told of its tokens' positions. Routers are not told.
+_positions: ContextVar[torch.Tensor | None] = ContextVar("positions", default=None)
 
 
-def moe_blocks(model: torch.nn.Module) -> dict[int, Any]:
-    """By layer, the module that has `experts` and a router."""
-    found = filter(None, (_EXPERTS.search(name) for name, _ in model.named_modules()))
-    return {int(match[1]): model.get_submodule(match.string.removesuffix(".experts")) for match in found}
+def moe_blocks(model: torch.nn.Module) -> dict[int, tuple[Any, Any]]:
+    """By index, the decoder layer and the module that has `experts` and a router. The two may be one."""
+    found = filter(None, (_EXPERTS.fullmatch(name) for name, _ in model.named_modules()))
+    return {
+        int(match["index"]): (model.get_submodule(match["layer"]), model.get_submodule(match[0].rpartition(".")[0]))
+        for match in found
+    }
 
 
-def fit(block: Any, experts: torch.nn.Module, mixture: Mixture, policy: Policy) -> None:
+def fit(layer: Any, block: Any, experts: torch.nn.Module, mixture: Mixture, policy: Policy) -> None:
     block.experts = experts
-    if isinstance(block, Llama4TextMoe):
+    if dense := isinstance(block, Llama4TextMoe):
         block.__class__ = SparseLlama4Moe
     router = block.gate if hasattr(block, "gate") else block.router
-    schedule, layer = policy.schedule, mixture.layer
+    schedule, count = policy.schedule, policy.schedule[mixture.layer]
+    if schedule.options and (count or schedule.spared):
+        choice = LayerChoice(mixture, policy)
+        count = choice.slots
+        # Beam's block, not its router, applies the scale that our weights include.
+        router.register_forward_hook(_Rechoice(choice, 1 / getattr(block, "routed_scaling_factor", 1), dense))
+        layer.register_forward_pre_hook(_note_positions, with_kwargs=True)
     if hasattr(router, "top_k"):
-        router.top_k = schedule[layer]
+        router.top_k = count
     else:  # Gemma's routers read one config
         router.config = copy.copy(router.config)
-        router.config.top_k_experts = schedule[layer]
-    by_layer = (schedule.floors, schedule.gains, schedule.banned, schedule.forced, schedule.sizes)
-    rescales = schedule.rescale and schedule[layer] != mixture.count
-    if schedule[layer] and (rescales or any(layer in rule for rule in by_layer)):
-        # Beam's block, not its router, applies the scale that our weights include.
-        factor = 1 / getattr(block, "routed_scaling_factor", 1)
-        router.register_forward_hook(_Rechoice(LayerChoice(mixture, policy), factor, isinstance(block, Llama4TextMoe)))
+        router.config.top_k_experts = count
 
 
 class SparseLlama4Moe(Llama4TextMoe):
@@ -61,8 +68,24 @@ class _Rechoice:
         raw, is_gemma = output[self.dense], hasattr(router, "per_expert_scale")
         # Gemma's router gives out probabilities, and multiplies each weight by its expert's factor.
         logits = raw.clamp(min=torch.finfo(raw.dtype).tiny).log() if is_gemma else raw
-        ids, weights = (torch.from_numpy(part).to(raw.device) for part in self.choice(floats(logits)))
+        chosen = self.choice(floats(logits), self._positions(len(raw)))
+        ids, weights = (torch.from_numpy(part).to(raw.device) for part in chosen)
         weights = weights * (router.per_expert_scale[ids] if is_gemma else self.factor)
         if self.dense:
             return torch.zeros_like(raw).scatter_add(1, ids.clamp(min=0), weights.to(raw.dtype)), raw
         return raw, weights, ids
+
+    def _positions(self, tokens: int) -> list[int]:
+        if not self.choice.spared:
+            return [0] * tokens
+        if (positions := _positions.get()) is None:
+            raise ScheduleError(
+                "the schedule spares a sequence's first tokens, but this model's layers get no positions"
+            )
+        # One row may stand for the whole batch.
+        flat = positions.flatten().tolist()
+        return flat * (tokens // len(flat))
+
+
+def _note_positions(layer: object, positional: object, named: dict[str, Any]) -> None:
+    _positions.set(named.get("position_ids"))

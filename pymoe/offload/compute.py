@@ -36,7 +36,7 @@ class LayerExperts:
         self._programs: dict[int, Program] = {}
 
     def __call__(self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """[tokens, width], [tokens, k] and [tokens, k] -> float32 [tokens, outputs]. The ids -1 and `count` are none."""
+        """[tokens, width], [tokens, k] and [tokens, k] -> float32 [tokens, outputs]. Ids -1 and `count` are none."""
         tokens, slots = ids.shape
         if not ids.size:
             return np.zeros((tokens, self._output.size), np.float32)
@@ -76,7 +76,8 @@ class LayerChoice:
 
     def __init__(self, mixture: Mixture, policy: Policy) -> None:
         graph, bias = Graph(layer=mixture.layer), mixture.route.inputs[1]
-        self._policy, self._layer, self._slots = policy, mixture.layer, policy.schedule[mixture.layer]
+        self._policy, self._layer, self.spared = policy, mixture.layer, policy.schedule.spared
+        self.slots = max(policy.schedule[mixture.layer], mixture.count if self.spared else 0)
         self._source = graph.input(mixture.experts)
         inputs = self._source, bias and graph.constant(bias.op.options["array"])
         self._route = graph.record("route", inputs, 1, mixture.experts, holds="routing", **mixture.route.options).op
@@ -85,25 +86,28 @@ class LayerChoice:
             chosen_kernels(),
             workers(1),
             capacity=STEP_TOKENS,
-            slots=self._slots,
+            slots=self.slots,
             kept=[self._route],
             arena=_shared_arena,
         )
 
-    def __call__(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, logits: np.ndarray, positions: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """[tokens, experts] -> ids and weights [tokens, k], padded with -1 and with 0."""
-        shape, forced = (len(logits), self._slots), self._policy.schedule.forced.get(self._layer)
+        shape, forced = (len(logits), self.slots), self._policy.schedule.forced.get(self._layer)
         ids, weights = np.full(shape, -1, np.int64), np.zeros(shape, np.float32)
         with _guard.lock:
             for start in range(0, len(logits), STEP_TOKENS):
                 rows, size = slice(start, start + STEP_TOKENS), min(STEP_TOKENS, len(logits) - start)
                 self._program.floats(self._source, size)[:, 0] = logits[rows]
-                table = np.tile(np.int32(forced), (self._layer + 1, size, 1)) if forced else None
-                # A router is not told its tokens' positions, so none of them counts as a sequence's first.
-                piece = [0] * size, self._policy.schedule.spared, 0, self._policy.address, 0, 0, 0
-                self._program.run(_runtime.Step([piece], 0, 0, address(table)))
+                table = None
+                if forced:
+                    table = np.full((self._layer + 1, size, self.slots), -1, np.int32)
+                    table[-1, :, : len(forced)] = forced
+                policy = self._policy.address
+                step = _runtime.Step([([0], at, 0, policy, 0, 0, 0) for at in positions[rows]], 0, 0, address(table))
+                self._program.run(step)
                 counts, picks, factors = self._program.routing(self._route, size)
-                used = np.arange(self._slots) < counts[:, None]
+                used = np.arange(self.slots) < counts[:, None]
                 ids[rows][used], weights[rows][used] = picks[used], factors[used]
         return ids, weights
 

@@ -52,7 +52,7 @@ def from_pretrained(
     if set(blocks) != set(source.mixtures):
         raise ModelError(f"{folder} has experts in layers {list(source.mixtures)}, but transformers in {list(blocks)}")
     for layer, network in (mapped or source.converted(type, threads)).items():
-        fit(blocks[layer], Experts._around(LayerExperts(network, pool.count)).eval(), source.mixtures[layer], policy)
+        fit(*blocks[layer], Experts._around(LayerExperts(network, pool.count)).eval(), source.mixtures[layer], policy)
     model.save_pretrained = _refuse_to_save
     return loaded
 
@@ -91,7 +91,7 @@ def _load_without_experts(folder: Path, arguments: dict[str, Any]) -> Any:
     def build(model: PreTrainedModel, *positional: Any, **named: Any) -> None:
         model.__class__ = usual
         usual.__init__(model, *positional, **named)
-        for block in moe_blocks(model).values():
+        for _, block in moe_blocks(model).values():
             block.experts = torch.nn.Identity()
         model._keys_to_ignore_on_load_unexpected = {r"\.experts\.", *(model._keys_to_ignore_on_load_unexpected or ())}
 

@@ -34,8 +34,8 @@ def check_prunable(engine: Engine, keep: int) -> None:
             f"cannot prune Llama 4 from or to {MAVERICK_EXPERTS} experts: only that number tells readers whether "
             "queries and keys are normalised; ban experts instead"
         )
-    if engine.file_schedule.banned or engine.file_schedule.forced:
-        raise ModelError("the file's schedule names experts by number, which pruning changes; prune the original")
+    if engine.file_schedule.banned or engine.file_schedule.forced or engine.file_schedule.sizes:
+        raise ModelError("the file's schedule has rules by expert id, which pruning changes; prune the original")
     for layer, mixture in mixtures.items():
         if mixture.fixed is not None:
             raise ModelError(f"layer {layer} takes its experts from a table of token ids, so none can be dropped")

@@ -35,11 +35,8 @@ def pick_outputs(
     runner: Runner, mixture: Mixture, inputs: np.ndarray, experts: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """What each pick adds to the routed output, its weight included: [tokens, picks, width]."""
-    up, *gate = mixture.glu.matrices
-    options = (mixture.glu.options[name] for name in ("activation", "limit", "weights_input"))
-    network = FeedForward(up, gate[0] if gate else None, mixture.down.matrices[0], *options)
-    graph = Graph()
-    source, routing = graph.input(up.columns), graph.input(0, "routing")
+    graph, network = Graph(), FeedForward.of(mixture)
+    source, routing = graph.input(network.up.columns), graph.input(0, "routing")
     # Each pick goes through as a token of its own, so that nothing is summed.
     rows, output = experts.size, network(source, routing)
     program = Program(output, runner.kernels, runner.workers, capacity=rows, slots=1)

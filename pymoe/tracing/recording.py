@@ -63,7 +63,8 @@ def _matching(names: Mapping[str, object], patterns: str | Iterable[str]) -> lis
 
 
 def _joined(steps: list[np.ndarray], count: int, padding: int) -> np.ndarray:
-    """Each step is only as wide as its tokens needed."""
+    """Each step is only as wide as its tokens needed. Tokens that a schedule spares may need more than its count."""
+    count = max(count, *(step.shape[1] for step in steps))
     return np.concatenate([np.pad(s, ((0, 0), (0, count - s.shape[1])), constant_values=padding) for s in steps])
 
 

@@ -11,8 +11,8 @@ import numpy as np
 class Trace:
     """Made by `Model.trace` or `Trace.read`. The mappings are keyed by block index, and hold the blocks with experts.
 
-    `experts`, `weights` and `scores` are [tokens, k], largest weight first. Where a floor left a token fewer than k
-    experts, its row ends in -1 in `experts` and in 0 in the others.
+    `experts`, `weights` and `scores` are [tokens, k], largest weight first. Where a token ran fewer than k experts, as
+    under a floor, its row ends in -1 in `experts` and in 0 in the others.
     """
 
     model_name: str

@@ -54,10 +54,21 @@ def test_every_rule_of_a_schedule_file_acts_as_in_the_engine(checkpoint, case, t
     ours, ids = pymoe.load(model_path(case), threads=1), expected(case)["tokens"]
     engine = ours._engine()
     first, *_, last = engine.graph.mixtures
-    schedule = engine.rules.make(expected(case)["schedule"], True, 0.12, 1.1, {first: [1]}, {last: [2, 0]})
+    sizes = {first: [[expert % 3 / 2, 0] for expert in range(engine.graph.mixtures[first].experts)]}
+    rules = {"expert_ban": {first: [1]}, "expert_force": {last: [2, 0]}, "expert_size": sizes, "spared_tokens": 2}
+    schedule = engine.rules.make(expected(case)["schedule"], True, 0.12, 1.1, **rules)
     write_schedule(tmp_path / "tuned.json", schedule, engine.identity)
     found = logits(load(checkpoint(case), "F32", tmp_path / "tuned.json"), case)
     assert distance(found, ours.logits(ids, schedule)) <= THRESHOLD < distance(found, ours.logits(ids, list(schedule)))
+
+
+def test_spared_tokens_are_the_first_of_each_sequence_not_of_each_call(checkpoint):
+    schedule = pymoe.Schedule([0] + [1] * (len(expected("mixtral")["schedule"]) - 1), spared=2)
+    ids = [[5, 6, 7, 8], [9, 8, 7, 6]]
+    model, ours = load(checkpoint("mixtral"), None, schedule), pymoe.load(model_path("mixtral"), schedule, threads=1)
+    first = model(torch.tensor(ids)[:, :3])
+    found = torch.cat([first.logits, model(torch.tensor(ids)[:, 3:], past_key_values=first.past_key_values).logits], 1)
+    assert distance(found.detach().numpy(), np.stack([ours.logits(row) for row in ids])) <= THRESHOLD
 
 
 @pytest.mark.parametrize("case", ["gemma4-moe", "llama4", "beam", "gpt-oss", "deepseek3"])
@@ -190,16 +201,3 @@ def test_files_that_do_not_fit(checkpoint, tmp_path):
     write_schedule(tmp_path / "other.json", other.file_schedule, other.identity)
     with pytest.raises(pymoe.ScheduleError, match="another model"):
         load(checkpoint("mixtral"), expert_layers=tmp_path / "other.json")
-
-
-def test_a_tuned_file_s_sizes_act_as_in_the_engine_and_no_token_is_spared(checkpoint, tmp_path):
-    case = "qwen3moe"
-    ours, ids = pymoe.load(model_path(case)), expected(case)["tokens"]
-    engine = ours._engine()
-    sizes = {
-        layer: [[expert % 3 - 1, 0.1] for expert in range(m.experts)] for layer, m in engine.graph.mixtures.items()
-    }
-    schedule = engine.rules.make(1, expert_size=sizes)
-    write_schedule(tmp_path / "tuned.json", engine.rules.make(schedule, spared_tokens=2), engine.identity)
-    found = logits(load(checkpoint(case), "F32", tmp_path / "tuned.json"), case)
-    assert distance(found, ours.logits(ids, schedule)) <= THRESHOLD < distance(found, ours.logits(ids, 1))

@@ -66,6 +66,11 @@ def test_shapes_follow_the_schedule_and_floors_pad(model):
     assert (trace.load[0].sum(), trace.entropy[0], trace.reuse[0]) == (0, 0, 0)
 
 
+def test_spared_tokens_widen_a_trace(model):
+    picks = model.trace(IDS, pymoe.Schedule([1] * len(model.schedule), spared=2)).experts[0]
+    assert (picks >= 0).sum(axis=1).tolist() == [model.schedule[0]] * 2 + [1] * 46
+
+
 def test_a_trace_does_not_depend_on_the_size_of_steps(model, monkeypatch):
     schedule = model.make_schedule(5, floor=0.2)
     whole = model.trace(IDS, schedule)
