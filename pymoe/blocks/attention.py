@@ -1,31 +1,28 @@
 """Attention with a key and a value for each group of heads."""
 
-from dataclasses import replace
-
-import numpy as np
-
 from pymoe.blocks.network import Layer
 from pymoe.errors import ModelError
 from pymoe.graph.functions import EVERYTHING, Rope, Window, attend, matmul, remember
 from pymoe.graph.values import Value
 
 
+def projections(layer: Layer, x: Value, *sizes: int, wanted: int = 3) -> list[Value]:
+    """The first `wanted` of queries, keys and values, from three matrices or a fused one."""
+    rows = dict(zip(("attn_q", "attn_k", "attn_v"), sizes, strict=True))
+    if "attn_qkv" in layer:
+        matrices = layer.fused("attn_qkv", rows, x.size)[:wanted]
+        return [matmul(matrix, x).named(name) for name, matrix in zip(rows, matrices, strict=False)]
+    return [layer.linear(name, x, rows[name]) for name in list(rows)[:wanted]]
+
+
 def project(layer: Layer, x: Value, query_width: int | None = None) -> tuple[Value, Value, Value]:
-    """Queries, keys and values as heads, from three matrices or a fused one."""
+    """Queries, keys and values as heads."""
     heads, kv_heads, width = layer.heads, layer.kv_heads, layer.head_width
     if not kv_heads or heads % kv_heads:
         key = layer.config.full_key("attention.head_count_kv")
         raise ModelError(f"{key} is {kv_heads} for layer {layer.index}; expected a divisor of its {heads} heads")
     value_width = layer.config.integer("attention.value_length", width, least=1)
-    rows = {"attn_q": heads * (query_width or width), "attn_k": kv_heads * width, "attn_v": kv_heads * value_width}
-    if "attn_qkv" in layer:
-        fused = layer.matrix("attn_qkv", sum(rows.values()), x.size)
-        if "attn_q.bias" in layer:
-            biases = [layer.vector(f"{name}.bias", size) for name, size in rows.items()]
-            fused = replace(fused, bias=np.concatenate(biases)[None])
-        q, k, v = (part.named(name) for name, part in zip(rows, matmul(fused, x).split(*rows.values()), strict=True))
-    else:
-        q, k, v = (layer.linear(name, x, size) for name, size in rows.items())
+    q, k, v = projections(layer, x, heads * (query_width or width), kv_heads * width, kv_heads * value_width)
     return q.heads(heads), k.heads(kv_heads), v.heads(kv_heads)
 
 

@@ -115,8 +115,9 @@ def _network(
     down = matrix("down", outer, width)
     width = down.columns
     if f"ffn_gate_up{suffix}" in layer:
-        fused = matrix("gate_up", 2 * width, outer)
-        return FeedForward(fused.row_range(width, 2 * width), fused.row_range(0, width), down, activation)
+        rows = {f"ffn_gate{suffix}": width, f"ffn_up{suffix}": width}
+        fused_gate, fused_up = layer.fused(f"ffn_gate_up{suffix}", rows, outer, count)
+        return FeedForward(fused_up, fused_gate, down, activation)
     gate = None if activation == "squared_relu" else matrix("gate", width, outer)
     return FeedForward(matrix("up", width, outer), gate, down, activation)
 

@@ -80,15 +80,15 @@ class Tensors:
             tensor = replace(
                 tensor, format=format_named("F32"), data=dequantize(tensor.data, tensor.format).view(np.uint8)
             )
-        scales = self.optional(f"{name}.scale", count, 1) if scaled else None
-        bias = self.optional(f"{name}.bias", count * tensor.shape[1]) if biased else None
-        return Matrix(
-            tensor.name,
-            tensor.format,
-            tensor.data,
-            None if scales is None else np.resize(scales, count),
-            None if bias is None else bias.reshape(count, -1),
-        )
+        return self._adjusted(name, Matrix(tensor.name, tensor.format, tensor.data), scaled, biased)
+
+    def fused(self, name: str, parts: Mapping[str, int], columns: int, count: int = 1) -> list[Matrix]:
+        """The parts, with those numbers of rows, of a fused matrix. A part may have kept its own scale and bias."""
+        whole, matrices, start = self.matrix(name, sum(parts.values()), columns, count), [], 0
+        for part, rows in parts.items():
+            matrices.append(self._adjusted(part, whole.row_range(start, start + rows)))
+            start += rows
+        return matrices
 
     def linear(self, name: str, x: Value, rows: int | None = None) -> Value:
         return matmul(self.matrix(name, rows, x.size), x).named(name)
@@ -96,6 +96,14 @@ class Tensors:
     def norm(self, name: str, x: Value) -> Value:
         """RMSNorm of each head."""
         return rms(x, self.network.epsilon, self.vector(name, x.width, x.size)).named(name)
+
+    def _adjusted(self, name: str, matrix: Matrix, scaled: bool = True, biased: bool = True) -> Matrix:
+        count = matrix.count
+        if scaled and f"{name}.scale" in self:
+            matrix = replace(matrix, scales=np.resize(self.vector(f"{name}.scale", count, 1), count))
+        if biased and f"{name}.bias" in self:
+            matrix = replace(matrix, bias=self.vector(f"{name}.bias", count * matrix.rows).reshape(count, -1))
+        return matrix
 
     def _find(self, name: str) -> Tensor | None:
         tensors = self.network.tensors

@@ -1,6 +1,6 @@
 """Bailing MoE 3 (Ling 3): delta nets with a decay for each key value, between layers of gated latent attention."""
 
-from pymoe.blocks.attention import merge
+from pymoe.blocks.attention import merge, projections
 from pymoe.blocks.experts import Router, dense, routed, shared
 from pymoe.blocks.latent import latent_attention
 from pymoe.blocks.network import Layer, Network
@@ -36,7 +36,8 @@ def _attention(layer: Layer, x: Value) -> Value:
 def _delta_net(layer: Layer, x: Value) -> Value:
     heads = layer.heads
     size = heads * layer.config.integer("kda.head_dim", least=1)
-    q, k, v = (convolved(layer, f"ssm_conv1d_{n}", layer.linear(f"attn_{n}", x, size)).heads(heads) for n in "qkv")
+    projected = zip("qkv", projections(layer, x, size, size, size), strict=True)
+    q, k, v = (convolved(layer, f"ssm_conv1d_{name}", part).heads(heads) for name, part in projected)
     rate = (layer.linear("ssm_f_a", x, size) + layer.vector("ssm_dt.bias", size)).heads(heads)
     bound = layer.config.real("kda.gate_lower_bound")
     decay = apply("exp", apply("sigmoid", rate * layer.vector("ssm_a", heads)[:, None]) * bound)

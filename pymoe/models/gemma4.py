@@ -1,6 +1,6 @@
 """Gemma 4: a dense network beside routed experts, each between norms of its own. The file says which parts exist."""
 
-from pymoe.blocks.attention import merge, sliding
+from pymoe.blocks.attention import merge, projections, sliding
 from pymoe.blocks.experts import dense, routed
 from pymoe.blocks.network import Layer, Network
 from pymoe.blocks.rotary import rotary
@@ -38,15 +38,17 @@ def _attention(layer: Layer, x: Value, caches: dict[bool, Value]) -> Value:
     config, local = layer.config, layer.is_local()
     width = config.integer("attention.key_length_swa", least=1) if local else layer.head_width
     rope = rotary(layer, adjacent=False, local=local, divided=not local)
-    q = layer.linear("attn_q", x, layer.heads * width).heads(layer.heads)
-    if layer.index < config.layer_count - config.integer("attention.shared_kv_layers", 0):
-        k = layer.linear("attn_k", x, layer.kv_heads * width).heads(layer.kv_heads)
-        v = layer.linear("attn_v", x).heads(layer.kv_heads) if "attn_v" in layer else k
+    stores = layer.index < config.layer_count - config.integer("attention.shared_kv_layers", 0)
+    wanted = 1 if not stores else 3 if "attn_v" in layer or "attn_qkv" in layer else 2
+    q, *stored = projections(layer, x, layer.heads * width, *[layer.kv_heads * width] * 2, wanted=wanted)
+    if stored:
+        k, v = stored[0].heads(layer.kv_heads), stored[-1].heads(layer.kv_heads)  # with no values, the keys serve
         window = sliding(layer) if local else EVERYTHING
         caches[local] = remember(rope(layer.norm("attn_k_norm", k)), rms(v, layer.network.epsilon), window)
     if local not in caches:
         raise ModelError(f"{config.full_key('attention.shared_kv_layers')} leaves layer {layer.index} no cache to read")
-    return merge(layer, attend(rope(layer.norm("attn_q_norm", q)), caches[local], scale=1).named("attn_heads"))
+    q = rope(layer.norm("attn_q_norm", q.heads(layer.heads)))
+    return merge(layer, attend(q, caches[local], scale=1).named("attn_heads"))
 
 
 def _per_layer_inputs(net: Network, h: Value) -> Value | None:

@@ -21,11 +21,11 @@ VALUES = [None, 0, 1, 2, 3, 33, 255, 4096, 1 << 16, 1 << 20, (1 << 31) - 1, 1 <<
 VALUES += [0.0, 1.0, -1.0, 1e-40, 2e-9, 3e38, -3e38, np.float64(1e300), np.nan, np.inf, [], ["a"], [[1], [2]], [0.5]]
 # Keys that only some files have.
 KEYS = """
-    attention.key_length attention.value_length attention.sliding_window attention.sliding_window_pattern attention.scale
+    attention.key_length attention.value_length attention.sliding_window attention.sliding_window_pattern
     attention.temperature_scale attention.temperature_length attention.shared_kv_layers attention.rope_pattern
     rope.dimension_count rope.scaling.type rope.scaling.factor rope.scaling.yarn_beta_fast rope.scaling.attn_factor
     rope.scaling.original_context_length rope.scaling.yarn_log_multiplier expert_group_count expert_group_used_count
-    expert_gating_func nextn_predict_layers final_logit_softcapping
+    expert_gating_func nextn_predict_layers final_logit_softcapping attention.scale
 """
 
 
@@ -120,3 +120,25 @@ def test_scores_that_sum_to_zero_give_finite_weights(isa, name, logit, rescale, 
     logits = runner.evaluate(runner.context(model.make_schedule(2, rescale=rescale)), IDS, taps=taps)
     assert np.isfinite(logits).all() and np.isfinite(taps.weights[1]).all()
     assert logit == -50 or np.max(taps.weights[1]) < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "mention"),
+    [
+        ({}, {"blk.1.attn_output.weight": None}, r"lacks the tensor blk\.1\.attn_output"),
+        ({}, {"blk.2.ffn_down_exps.weight": (11, 45, 19)}, r"ffn_down_exps.* \(11, 45, 19\).* \(12, 45, 19\)"),
+        ({}, {"blk.0.attn_norm.weight": (44,)}, "attn_norm.* 45 values"),
+        ({"qwen3moe.attention.layer_norm_rms_epsilon": None}, {}, "epsilon"),
+        ({"qwen3moe.expert_used_count": 13}, {}, "expert_used_count is 13"),
+        ({"qwen3moe.expert_used_count": [3, 3]}, {}, "expert_used_count has 2 entries"),
+        ({"qwen3moe.attention.head_count_kv": 4}, {}, "head_count_kv is 4"),
+        ({"prism.hadamard.size": 64}, {}, "hadamard"),
+    ],
+)
+def test_wrong_contents_are_named(keys, tensors, mention, tmp_path):
+    file = ModelFile(MODELS["qwen3moe"].write(tmp_path / "m.gguf"))
+    rewrite(
+        file, file.path, keys, {name: shape and pending(np.ones(shape, np.float32)) for name, shape in tensors.items()}
+    )
+    with pytest.raises(ModelError, match=mention):
+        pymoe.load(file.path)

@@ -2,6 +2,7 @@
 
 import re
 
+import gguf
 import numpy as np
 import pytest
 from golden_models import distance
@@ -41,22 +42,24 @@ def changed(file, tensors, keys=None):
 def fused(file, parts, whole, axis, suffix="weight"):
     changes = {}
     for name in file.tensors:
-        if name.endswith(f".{parts[0]}.{suffix}"):
-            tensors = [file.tensors[name.replace(parts[0], part)] for part in parts]
+        if name.endswith(f".{parts[-1]}.{suffix}"):
+            tensors = [file.tensors[name.replace(parts[-1], part)] for part in parts]
             data = np.concatenate([tensor.data for tensor in tensors], axis)
             changes |= {tensor.name: None for tensor in tensors}
-            changes[name.replace(parts[0], whole)] = pending(data, tensors[0].format.name)
+            changes[name.replace(parts[-1], whole)] = pending(data, tensors[0].format.name)
     assert changes
     return changes
 
 
 @TYPES
-@pytest.mark.parametrize("layout", ["gate and up", "a tensor each", "qkv", "qkv and its bias"])
+@pytest.mark.parametrize(
+    "layout", ["gate and up", "gate and up and their bias", "a tensor each", "qkv", "qkv and its bias"]
+)
 def test_layouts_give_the_same_bits(layout, types, written):
     file, qkv = written("gpt-oss", types), (["attn_q", "attn_k", "attn_v"], "attn_qkv", 0)
-    if layout == "gate and up":
+    if layout.startswith("gate and up"):
         names = ["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", 1
-        changes = fused(file, *names) | fused(file, *names, "bias")
+        changes = fused(file, *names) | (fused(file, *names, "bias") if "bias" in layout else {})
     elif layout == "a tensor each":
         stacked = {name: tensor for name, tensor in file.tensors.items() if "_exps" in name}
         changes = dict.fromkeys(stacked)
@@ -66,6 +69,13 @@ def test_layouts_give_the_same_bits(layout, types, written):
             }
     else:
         changes = fused(file, *qkv) | (fused(file, *qkv, "bias") if "bias" in layout else {})
+    assert np.array_equal(changed(file, changes).logits(IDS), pymoe.load(file.path).logits(IDS))
+
+
+@pytest.mark.parametrize("name", ["gemma4-dense", "bailingmoe3", "qwen35moe", "olmoe", "beam"])
+def test_fused_qkv_in_families_with_attention_of_their_own(name, written):
+    file = written(name, optional="attn_k.scale")
+    changes = fused(file, ["attn_q", "attn_k", "attn_v"], "attn_qkv", 0)
     assert np.array_equal(changed(file, changes).logits(IDS), pymoe.load(file.path).logits(IDS))
 
 
@@ -138,3 +148,23 @@ def test_only_the_chosen_experts_are_read(types, count, written):
 def test_an_unsupported_architecture_lists_the_supported(written):
     with pytest.raises(ModelError, match=re.escape("'novamoe' is not supported") + ".*gemma4.*qwen3moe"):
         changed(written("llama"), {}, {"general.architecture": "novamoe"})
+
+
+@pytest.mark.parametrize("alignment", [1, 8, 4096])
+def test_shuffled_shards_with_any_alignment(isa, alignment, written, tmp_path):
+    """The gguf package writes them, with the counts of experts as an array of another type."""
+    file = written("gemma4-moe", ("Q4_K", "Q6_K", "Q5_1", "F16"))
+    for number, names in enumerate(np.array_split(np.random.default_rng(0).permutation(list(file.tensors)), 2)):
+        writer = gguf.GGUFWriter(tmp_path / f"м [2]-0000{number + 1}-of-00002.gguf", "gemma4")
+        writer.add_custom_alignment(alignment)
+        keys = {key: np.asarray(value).tolist() for key, value in file.metadata.items() if key.startswith("gemma4.")}
+        for key, value in (keys | {"gemma4.expert_used_count": [3] * 5, "split.no": number, "split.count": 2}).items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        for name in names:
+            tensor = file.tensors[name]
+            writer.add_tensor(str(name), tensor.data, raw_dtype=gguf.GGMLQuantizationType(tensor.format.id))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    assert np.array_equal(pymoe.load(writer.path).logits(IDS), pymoe.load(file.path).logits(IDS))
