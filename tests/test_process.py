@@ -102,7 +102,9 @@ def test_a_session_refuses_a_second_thread_and_is_unharmed(pause_at_run):
 
 @pytest.mark.parametrize("case", ["gemma4-moe", "nemotron-puzzle"])
 @pytest.mark.parametrize(("tokens", "run"), [(300, 1), (1100, 2)])
-def test_ctrl_c_leaves_the_session_as_it_was(case, tokens, run, pause_at_run):
+def test_ctrl_c_leaves_the_session_as_it_was(case, tokens, run, pause_at_run, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     model = pymoe.load(model_path(case), ctx_size=2000)
     session, wanted = model.session(), model.logits(IDS)[-1]
     session.eval(IDS[:20])
@@ -202,7 +204,6 @@ def test_loading_and_closing_leaks_nothing():
         print(*(late - early for early, late in zip(before, after)))
     """
     kilobytes, descriptors, maps = map(int, python(code, model_path("nemotron-puzzle")).split())
-    print("LEAK", kilobytes)
     assert (descriptors, maps) == (0, 0)
     assert kilobytes < 2000
 
