@@ -73,7 +73,7 @@ def test_later_turns_evaluate_only_their_new_tokens(case):
     reply = [token.id for token in first.tokens]
     for tokens, reused in [
         (prompt + reply + ids(9, 1), 603),  # the next turn
-        (prompt[:200] + [5, *ids(9, 2)], 200),  # another last message
+        ([*prompt[:200], 5, *ids(9, 2)], 200),  # another last message
         (prompt, 599),  # the same again
     ]:
         before = shared.totals.prompt_tokens
