@@ -50,6 +50,8 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"{flag} is {value}; expected 0 or more")
     source = None if args.chat_template_file is None else read_text(args.chat_template_file)
 
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only contend with the kernels'
+
     with listen(args.host, args.port) as listener:  # first, since a model may take long to fetch
         model = open_model(args)
         engine = model._engine()

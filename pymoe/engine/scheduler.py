@@ -79,10 +79,11 @@ class Scheduler:
         return len(self._queue)
 
     def check_room(self, count: int) -> None:
-        if self._closed:
-            raise BusyError("the server is shutting down")
-        if self.running + self.waiting + count > self.slots + self.queue_length:
-            raise BusyError(f"the queue is full: it holds {self.queue_length} replies; try again later")
+        with self._changed:
+            if self._closed:
+                raise BusyError("the server is shutting down")
+            if self.running + self.waiting + count > self.slots + self.queue_length:
+                raise BusyError(f"the queue is full: it holds {self.queue_length} replies; try again later")
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Take all of the jobs or none."""

@@ -31,6 +31,7 @@ class Service:
         self._tokenizer, self._template = self._engine.tokenizer, self._engine.template
         self._grammars = Grammars(self._template)
         self._created = int(time.time())
+        self._tokenizer.releases_gil = True  # or a long prompt would halt every stream
         self._tokenizer.encode("a")  # builds it, so that a damaged vocabulary stops the server from starting
 
     def description(self) -> dict[str, Any]:

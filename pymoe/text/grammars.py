@@ -1,7 +1,7 @@
 """Holding a reply to a JSON schema or to a tool call, token by token, with llguidance."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -17,26 +17,32 @@ from pymoe.text.tokenizer import Tokenizer
 class Grammar:
     """The state of one reply. Once it is complete, the tokens that end generation are allowed."""
 
-    def __init__(self, matcher: Any, vocabulary_size: int) -> None:
-        self._matcher = matcher
+    def __init__(self, matchers: list[Any], vocabulary_size: int) -> None:
+        self._matchers = matchers
         self._size = vocabulary_size
         self._check()
 
+    def __or__(self, other: "Grammar") -> "Grammar":
+        """Either. They run side by side: one lexer could not tell them apart where they begin alike."""
+        return Grammar(self._matchers + other._matchers, self._size)
+
     def allowed(self) -> np.ndarray:
         """Which tokens may come next: bool [vocab], for `Sampler.sample`."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = reduce(np.bitwise_or, (np.frombuffer(m.compute_bitmask(), np.uint8) for m in self._matchers))
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
 
     def accept(self, token: int) -> None:
         """Moves past a token that was allowed."""
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token)
-            self._check()
+        # A matcher that has stopped allows only the end, so it drops out if another goes on.
+        going = [matcher for matcher in self._matchers if not matcher.is_stopped() and matcher.consume_token(token)]
+        self._matchers = going or [matcher for matcher in self._matchers if not matcher.is_error()] or self._matchers
+        self._check()
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise InputError(f"the schema cannot be enforced: {_reason(self._matcher.get_error())}")
+        for matcher in self._matchers:
+            if matcher.is_error():
+                raise InputError(f"the schema cannot be enforced: {_reason(matcher.get_error())}")
 
 
 class Grammars:
@@ -56,16 +62,12 @@ class Grammars:
         if not isinstance(schema, (Mapping, bool)):
             raise InputError(f"the JSON schema is of type {type(schema).__name__}; expected an object")
         if prompt is None:
-            return self._grammar(lambda g: g.json(schema))
-        format, source, schemas = self._template.format(tools), self._template.source(tools), tool_schemas(tools)
-
-        def start(g: Lark) -> str:
-            answers = [reply_syntax.json_answer(g, format, schema)]
-            if schemas and format != "plain":
-                answers.append(reply_syntax.tool_calls(g, format, source, schemas, parallel))
-            return f"{self._reasoning(g, prompt, tools)} {g.either(answers)}"
-
-        return self._grammar(start)
+            return self._grammar(lambda g: g.json(schema, indented=True))
+        format = self._template.format(tools)
+        answer = self._grammar(
+            lambda g: f"{self._reasoning(g, prompt, tools)} {reply_syntax.json_answer(g, format, schema)}"
+        )
+        return answer | self.tool_call(prompt, tools, parallel=parallel) if tools and format != "plain" else answer
 
     def tool_call(self, prompt: Prompt, tools: Tools, name: str | None = None, parallel: bool = False) -> Grammar:
         """A call of the tool `name`, or of any tool, in the template's format. `parallel` allows further calls."""
@@ -98,7 +100,7 @@ class Grammars:
             raise
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"the schema is malformed: {error}") from None
-        return Grammar(_llguidance().LLMatcher(self._vocabulary, source, log_level=0), len(tokenizer))
+        return Grammar([_llguidance().LLMatcher(self._vocabulary, source, log_level=0)], len(tokenizer))
 
     @cached_property
     def _vocabulary(self) -> Any:

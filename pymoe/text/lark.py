@@ -12,6 +12,8 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
 # With free whitespace, a small model can fill its whole reply with it.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Yet a model that is denied the line break it wants goes astray, so an answer may have one between two tokens.
+_INDENTED = {"whitespace_pattern": r"\n[ \t]{0,40}| "}
 
 
 class Lark:
@@ -50,11 +52,12 @@ class Lark:
                 self._texts[marker] = f"t{number}"
         return self._texts[marker]
 
-    def json(self, schema: Any, root: Schema | None = None) -> str:
+    def json(self, schema: Any, root: Schema | None = None, *, indented: bool = False) -> str:
         """JSON that fits `schema`, which may refer to the definitions in `root`."""
         definitions = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
         schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
-        return self.rule("%json " + json.dumps({**definitions, **schema, "x-guidance": _COMPACT}, allow_nan=False))
+        spacing = _INDENTED if indented else _COMPACT
+        return self.rule("%json " + json.dumps({**definitions, **schema, "x-guidance": spacing}, allow_nan=False))
 
 
 def _quoted(text: str) -> str:

@@ -30,9 +30,10 @@ def reasoning(g: Lark, format: str, template: str, prompt: str) -> str:
 
 
 def json_answer(g: Lark, format: str, schema: Any) -> str:
+    answer = g.json(schema, indented=True)
     if not format.startswith("harmony"):
-        return g.json(schema)
-    return f"{g.either(map(g.literal, (harmony_xml.FINAL, harmony_xml.FINAL_JSON)))} {g.json(schema)}"
+        return answer
+    return f"{g.either(map(g.literal, (harmony_xml.FINAL, harmony_xml.FINAL_JSON)))} {answer}"
 
 
 def tool_calls(g: Lark, format: str, template: str, tools: Mapping[str, Schema], parallel: bool) -> str:

@@ -86,7 +86,8 @@ class ChatTemplate:
 
         if source not in self._compiled:
             self._compiled[source] = compile_template(source)
-        if "message['content'] is none" in source:  # the first DeepSeek templates know a turn with calls by this
+        # The first DeepSeek templates know a turn with calls by this.
+        if "message['content'] is none" in source and detect_format(source) == "deepseek":
             messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
         variables = {
             "add_generation_prompt": True,

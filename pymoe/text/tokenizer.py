@@ -35,6 +35,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _BYTE_OF_CHARACTER = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_LONG_TEXT = 1000  # characters: about a millisecond of encoding
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -58,6 +59,8 @@ class Tokenizer:
         wants_bos = self._kind == "gemma4" or self._flag("add_bos_token", self._rule.adds_bos)
         self.adds_bos = wants_bos and self.bos_id is not None
         self.stop_ids = self._find_stop_ids()
+        #: Let other threads run while a text is encoded. Off by default: `tokenizers` then warns at the next fork.
+        self.releases_gil = False
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -78,7 +81,10 @@ class Tokenizer:
                 continue
             if self._kind != "gpt2":
                 piece = (" " + piece if self._adds_space else piece).replace(" ", "▁")
-            ids += self._merger.encode(piece, add_special_tokens=False).ids
+            if self.releases_gil and len(piece) > _LONG_TEXT:
+                ids += self._merger.encode_batch_fast([piece], add_special_tokens=False)[0].ids
+            else:
+                ids += self._merger.encode(piece, add_special_tokens=False).ids
         return self.with_bos(ids) if add_special else ids
 
     def with_bos(self, ids: list[int]) -> list[int]:

@@ -10,6 +10,8 @@ import pytest
 from live_server import CHAT, COMPLETIONS, HELLO, dictate, events, serving
 from prometheus_client.parser import text_string_to_metric_families
 
+import pymoe
+
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -210,6 +212,12 @@ def test_the_small_routes(live):
         tokens = live.http.post("/tokenize", json={name: "é<|user|>"}).json()["tokens"]
         assert tokens == live.model.tokenize("é<|user|>")
         assert live.http.post("/detokenize", json={"tokens": tokens}).json()[name] == "é<|user|>"
+
+
+def test_a_long_text_gets_the_same_tokens(live):
+    text = "The wéight of 12 tokens\n" * 99
+    expected = pymoe.load_tokenizer(live.model.path).encode(text)
+    assert live.http.post("/tokenize", json={"content": text}).json()["tokens"] == expected
 
 
 def test_metrics_count_tokens(live):

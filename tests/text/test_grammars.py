@@ -137,6 +137,19 @@ def test_json_follows_the_reasoning(signs, opened, before):
     assert parsed(template, prompt, None, before + ARGUMENTS).content == ARGUMENTS
 
 
+def test_an_answer_may_be_indented_but_not_padded():
+    grammars, encode = prepare("")[1], TOKENIZERS["control"].encode
+    assert accepts(grammars.json(), encode(json.dumps({"a": [1, {"b": 2}]}, indent=4)))
+    assert not any(accepts(grammars.json(), encode(f"{{{gap}}}")) for gap in ("\n\n", "  ", "\n" + " " * 50))
+
+
+@pytest.mark.parametrize("signs", SAMPLES)
+def test_with_tools_a_call_may_replace_the_json(signs):
+    template, grammars, prompt = prepare(signs)
+    for text in (SAMPLES[signs], FINAL + ARGUMENTS if "<|channel|>" in signs else ARGUMENTS):
+        assert accepts(grammars.json(None, prompt, TOOLS, parallel=True), template.tokenizer.encode(text))
+
+
 def test_a_schema_holds_on_a_sentencepiece_vocabulary():
     tokenizer = Tokenizer(sentencepiece(["▁", "a", "b", "ab", "▁a"]))
     schema = {

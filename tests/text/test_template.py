@@ -93,7 +93,8 @@ def test_the_first_deepseek_templates_get_null_content_and_string_arguments():
         "{% for message in messages if message['content'] is none %}"
         "{{ '=' + message.tool_calls[0].function.arguments }}{% endfor %}"
     )
-    assert render(source, CALLED).text == "=" + ARGUMENTS
+    assert render("{# <｜tool▁calls▁begin｜> #}" + source, CALLED).text == "=" + ARGUMENTS
+    assert render(source, CALLED).text == ""  # other templates that ask the same cannot take a null
 
 
 def test_deepseek_gets_results_in_order_and_both_switches():
