@@ -30,7 +30,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS, PAGE, CHART = ROOT / "bench/quality_curve.json", ROOT / "docs/schedules.md", ROOT / "docs/quality-curve.svg"
 VERSION = 1
 BUDGETS = (0.25, 0.375, 0.5, 0.625, 0.75)
-KINDS = ("tuned", "uniform", "uniform, rescaled", "static")
+KINDS = ("tuned", "uniform", "static")
 MODULES = ("argparse", "calendar", "difflib", "ftplib", "inspect", "pdb", "tarfile")
 START, END = "<!-- curve: start -->", "<!-- curve: end -->"
 Results = dict[str, Any]
@@ -40,8 +40,7 @@ def tuned_schedules(engine: Engine, folder: Path) -> dict[str, Schedule]:
     tuner = Tuner(engine, split_text(engine.tokenizer, built_in_text()).search, progress=True)
     schedules = {"trained": tuner.trained}
     for budget in BUDGETS:
-        uniform = tuner.uniform(budget), tuner.uniform(budget, rescale=True)
-        found = tuner.for_budget(budget), *uniform, tuner.for_budget(budget, static=True)
+        found = tuner.for_budget(budget), tuner.uniform(budget), tuner.for_budget(budget, static=True)
         schedules |= {f"{budget} {kind}": schedule for kind, schedule in zip(KINDS, found, strict=True)}
         write_schedule(folder / f"{budget}.json", found[0], engine.identity)
     # The least change that there can be. Activations then round another way, and that alone is a divergence.
@@ -82,8 +81,8 @@ def table(results: Results) -> str:
         rates = zip(results["speeds"][name], results["speeds"]["trained"], strict=True)
         return [f"{ours:,.0f} ({ours / trained:.2f}x)" for ours, trained in rates]
 
-    head = ["Budget", "KL, uniform", "KL, uniform rescaled", "KL, `--static`", "KL, tuned"]
-    rows = [[*head, "Tuned: bytes %", "Top-1 %", "Perplexity", "Prefill, tokens/s", "Decode, tokens/s"], ["---"] * 10]
+    head = ["Budget", "KL, uniform", "KL, `--static`", "KL, tuned"]
+    rows = [[*head, "Tuned: bytes %", "Top-1 %", "Perplexity", "Prefill, tokens/s", "Decode, tokens/s"], ["---"] * 9]
     for budget in (*BUDGETS, 1):
         names = [f"{budget} {kind}" if budget < 1 else "trained" for kind in (*KINDS[1:], KINDS[0])]
         tuned = [pair(names[-1], *column) for column in (("cost", ".1%"), ("top1", ".0%"), ("perplexity", ".1f"))]
@@ -113,7 +112,7 @@ def main() -> None:
     step.add_argument("--prose", type=Path, help="a long text, such as WikiText-2's test set")
     step.add_argument("--speeds", action="store_true", help="time the schedules that the first step left")
     parser.add_argument("--folder", type=Path, default=ROOT / "build/quality_curve", help="where the schedules stay")
-    parser.add_argument("--chunks", type=int, default=6, help="chunks of 512 tokens from each text")
+    parser.add_argument("--chunks", type=int, default=5, help="chunks of 512 tokens from each text")
     parser.add_argument("-t", "--threads", type=int)
     args = parser.parse_args()
 

@@ -98,7 +98,7 @@ typedef struct {
     int32_t count, rescale;
     float floor, gain;
     const float *preference; /* [experts] or NULL: added to the ranking; minus infinity removes the expert */
-    const float *sizes;      /* [experts][2] or NULL: a and b, where an expert's output is about exp(a + b * its logit) long */
+    const float *sizes;      /* [experts][2] or NULL: a and b, where an expert's output is about exp(a + b * ln weight) long */
     int64_t spared;          /* positions below this one route as the model was trained to */
 } pm_policy;
 

@@ -75,8 +75,8 @@ static totals add_up(const float *scores, const int32_t *ids, int count) {
 static float divisor(const pm_op *op, totals of) { return op->route.renormalize ? of.sum + 1e-20f : 1; }
 
 /* Sizes beyond e^4 times the usual one, either way, are a line carried far past the text that it was fitted to. */
-static float impact(const float *sizes, const float *logits, const float *scores, int id) {
-    return scores[id] * expf(fminf(fmaxf(sizes[2 * id] + sizes[2 * id + 1] * logits[id], -4), 4));
+static float expected_size(const float *line, float weight) {
+    return expf(fminf(fmaxf(line[0] + line[1] * logf(weight + 1e-30f), -4), 4));
 }
 
 /* How many of the ranked experts have more impact than the one at `place`. */
@@ -116,8 +116,10 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
     const int ranked = select_largest(r.ranks, op->width, max_int(max_int(policy->count, 1), compares ? op->route.trained : 0), r.order);
     const totals trained = add_up(r.scores, r.order, min_int(ranked, op->route.trained));
     const float *impacts = sized ? r.impacts : r.scores;
-    for (int place = 0; sized && place < ranked; place++)
-        r.impacts[r.order[place]] = impact(policy->sizes, logits, r.scores, r.order[place]);
+    for (int place = 0; sized && place < ranked; place++) {
+        const int id = r.order[place];
+        r.impacts[id] = r.scores[id] * expected_size(policy->sizes + 2 * id, r.scores[id] / divisor(op, trained));
+    }
     int count = 0;
     if (forced) {
         for (; count < op->slots && forced[count] >= 0; count++) routing->ids[count] = forced[count];

@@ -22,7 +22,7 @@ class Schedule(tuple[int, ...]):
     #: Experts that are never picked, and experts that every token runs.
     banned: Mapping[int, tuple[int, ...]]
     forced: Mapping[int, tuple[int, ...]]
-    #: For each expert, a and b: its output is expected to be exp(a + b * its router logit) times the usual size.
+    #: For each expert, a and b: its output is expected to be exp(a + b * ln weight) times the usual size.
     #: Counts, floors and rescaling then go by weight times size.
     sizes: Mapping[int, tuple[tuple[float, ...], ...]]
     #: This many tokens at the start of a sequence route as trained. Every later token attends to the first.

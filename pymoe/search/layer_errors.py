@@ -13,6 +13,8 @@ from pymoe.search.replay import pick_outputs, ranking
 _TINY = 1e-30
 #: Pulls the line of a rarely picked expert towards the layer's usual size, as this many picks would.
 _RIDGE = 2
+#: Weights that hardly differ, as where one expert takes all, say nothing of a slope.
+_LEAST_SPREAD = 1e-3
 #: As in csrc/ops/route.c.
 _MOST_LOG_SIZE = 4
 
@@ -25,31 +27,30 @@ class Picks:
     #: Whether a norm follows the routed output, so that only its direction counts.
     normalized: bool
     experts: np.ndarray
-    logits: np.ndarray
     #: As floors state them: at the trained count, before the family's constant factor.
     weights: np.ndarray
     #: [tokens, depth, depth]: dot products of the weighted outputs, relative to the residual stream's square.
     gram: np.ndarray
 
     def fit_sizes(self) -> np.ndarray:
-        """[experts, 2]: for each, the least-squares line from its router logit to the log of its output's size."""
+        """[experts, 2]: for each, the least-squares line from the log of its weight to that of its output's size."""
         squares = np.einsum("tii->ti", self.gram)
         seen = (squares > _TINY) & (self.weights > _TINY)
         lines = np.zeros((self.mixture.experts, 2))
         if not seen.any():
             return lines
-        experts, logits = self.experts[seen], self.logits[seen].astype(float)
-        sizes = np.log(squares[seen]) / 2 - np.log(self.weights[seen])
+        experts, logs = self.experts[seen], np.log(self.weights[seen].astype(float))
+        sizes = np.log(squares[seen]) / 2 - logs
         sizes -= sizes.mean()
         for expert in np.unique(experts):
-            x, y = logits[experts == expert], sizes[experts == expert]
-            slope = (x - x.mean()) @ y / (len(x) * x.var() + _RIDGE * logits.var() + _TINY)
+            x, y = logs[experts == expert], sizes[experts == expert]
+            slope = (x - x.mean()) @ y / (len(x) * x.var() + _RIDGE * logs.var() + _LEAST_SPREAD)
             lines[expert] = y.sum() / (len(y) + _RIDGE) - slope * x.mean(), slope
         return lines.clip(-100, 100).round(4)
 
     def impacts(self, sizes: np.ndarray) -> np.ndarray:
         """Weights times expected sizes."""
-        logs = sizes[self.experts, 0] + sizes[self.experts, 1] * self.logits
+        logs = sizes[self.experts, 0] + sizes[self.experts, 1] * np.log(self.weights + _TINY)
         return self.weights * np.exp(logs.clip(-_MOST_LOG_SIZE, _MOST_LOG_SIZE))
 
     def outcome(self, impacts: np.ndarray, count: int, floor: float = 0) -> tuple[float, float]:
@@ -72,7 +73,7 @@ class Picks:
 
 
 def joined(parts: Sequence[Picks]) -> Picks:
-    arrays = (np.concatenate([getattr(p, name) for p in parts]) for name in ("experts", "logits", "weights", "gram"))
+    arrays = (np.concatenate([getattr(p, name) for p in parts]) for name in ("experts", "weights", "gram"))
     return Picks(parts[0].mixture, parts[0].normalized, *arrays)
 
 
@@ -96,5 +97,5 @@ def survey(
         measure = outputs[:, : mixture.count].sum(1) if normalized else stream
         gram = outputs @ outputs.transpose(0, 2, 1) / (np.square(measure).sum(1)[:, None, None] + _TINY)
         weights /= mixture.route.options["scale"]
-        found[layer] = Picks(mixture, normalized, experts, np.take_along_axis(logits, experts, 1), weights, gram)
+        found[layer] = Picks(mixture, normalized, experts, weights, gram)
     return found

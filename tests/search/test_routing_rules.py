@@ -31,7 +31,7 @@ def route(mixture, logits, schedule, position):
     impacts, best = weights, order[: max(schedule[layer], mixture.count)]
     if layer in schedule.sizes:
         a, b = np.array(schedule.sizes[layer]).T
-        impacts = weights * np.exp(np.clip(a + b * logits, -4, 4))
+        impacts = weights * np.exp(np.clip(a + b * np.log(weights), -4, 4))
         best = sorted(best, key=lambda expert: -impacts[expert])
     best = best[: schedule[layer]]
     kept = [e for e in order if e in best and (e == best[0] or impacts[e] >= schedule.floors.get(layer, 0))]

@@ -57,11 +57,11 @@ def test_a_layer_s_predicted_error_is_the_one_that_running_it_gives(case):
 def test_sizes_are_recovered_from_outputs_that_follow_them():
     rng, mixture = np.random.default_rng(0), opened("granitemoe")[1].graph.mixtures[0]
     lines = rng.normal(size=(mixture.experts, 2)) / 2
-    experts, logits = rng.integers(mixture.experts - 1, size=(4000, 2)), rng.normal(1, 1, (4000, 2))
+    experts = rng.integers(mixture.experts - 1, size=(4000, 2))
     weights = rng.uniform(0.1, 0.9, (4000, 2))
-    logs = lines[experts, 0] + lines[experts, 1] * logits
+    logs = lines[experts, 0] + lines[experts, 1] * np.log(weights)
     gram = np.eye(2) * np.square(weights * np.exp(logs))[:, None]
-    found = Picks(mixture, False, experts, logits, weights, gram).fit_sizes()
+    found = Picks(mixture, False, experts, weights, gram).fit_sizes()
     np.testing.assert_allclose(found[:-1], lines[:-1] - [logs.mean(), 0], atol=0.02)
     assert found[-1].tolist() == [0, 0]  # never picked
 
