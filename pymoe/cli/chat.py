@@ -10,11 +10,11 @@ from importlib import import_module
 from typing import Any
 
 from pymoe.cli.console import note
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
 from pymoe.cli.run import SAMPLING_FLAGS, add_reply_arguments, parsed, show, token_limit
 from pymoe.engine.generation import Generation
 from pymoe.engine.job import Job
-from pymoe.engine.prefixes import PrefixCache
+from pymoe.engine.prefixes import PrefixCache, default_cache_bytes
 from pymoe.engine.sampler import Sampling
 from pymoe.engine.schedule_syntax import format_counts
 from pymoe.engine.scheduler import Scheduler
@@ -82,12 +82,13 @@ def _messages() -> Iterator[str]:
 
 class _Chat:
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self._max_tokens, self._model = args, token_limit(args), open_model(args)
+        self._args, self._max_tokens, self._model = args, token_limit(args), open_model(args, hint=False)
         self._engine = self._model._engine()
         settings = {name: getattr(args, name) for name in SAMPLING_FLAGS}
         self._sampling = Sampling.from_file(self._engine.metadata, **settings)
-        self._scheduler = Scheduler(self._engine.runner, PrefixCache(None, _KEPT_CONTEXTS))
+        self._scheduler = Scheduler(self._engine.runner, PrefixCache(default_cache_bytes(self._engine), _KEPT_CONTEXTS))
         self.clear()
+        hint_at_rescaling(self._model)
 
     def clear(self) -> None:
         system = self._args.system_prompt

@@ -5,8 +5,8 @@ import os
 from importlib.util import find_spec
 
 from pymoe.cli.console import note
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
-from pymoe.engine.prefixes import PrefixCache
+from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
+from pymoe.engine.prefixes import PrefixCache, default_cache_bytes
 from pymoe.engine.scheduler import Scheduler
 from pymoe.errors import InputError, PymoeError
 from pymoe.files.text import read_text
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cache-ram",
         type=int,
         metavar="MIB",
-        help="memory for earlier prompts and replies (default: a quarter of what is available)",
+        help="memory for earlier prompts and replies (default: a quarter of what the weights leave)",
     )
     add_running_arguments(parser)
 
@@ -53,13 +53,15 @@ def run(args: argparse.Namespace) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only contend with the kernels'
 
     with listen(args.host, args.port) as listener:  # first, since a model may take long to fetch
-        model = open_model(args)
+        model = open_model(args, hint=False)
         engine = model._engine()
         engine.template = ChatTemplate(engine.metadata, engine.tokenizer, source)
-        prefixes = PrefixCache(None if args.cache_ram is None else args.cache_ram << 20, max(64, 4 * args.parallel))
+        cache_bytes = default_cache_bytes(engine) if args.cache_ram is None else args.cache_ram << 20
+        prefixes = PrefixCache(cache_bytes, max(64, 4 * args.parallel))
         scheduler = Scheduler(engine.runner, prefixes, args.parallel, args.max_queue)
         service = Service(model, args.alias or model.path.stem)
         server = Server(listener, service, scheduler, api_key)
+        hint_at_rescaling(model)
         if not server.is_local and api_key is None:
             note("warning: other machines can reach this server, and it has no --api-key")
         server.run_until_stopped(lambda: note(f"serving {service.name} at {server.url}"))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymoe.engine.cache import Buffer, Context
+from pymoe.engine.loaded import Engine
 from pymoe.system import available_memory
 
 
@@ -18,9 +19,8 @@ class _Entry(NamedTuple):
 class PrefixCache:
     """The least recently used go first. Pages that entries share count once. One thread uses it."""
 
-    def __init__(self, max_bytes: int | None = None, max_entries: int = 64) -> None:
-        self.max_bytes = available_memory() // 4 if max_bytes is None else max_bytes
-        self.max_entries = max_entries
+    def __init__(self, max_bytes: int, max_entries: int = 64) -> None:
+        self.max_bytes, self.max_entries = max_bytes, max_entries
         self.bytes = 0
         self._entries: list[_Entry] = []  # oldest first
         self._holders: Counter[Buffer] = Counter()
@@ -70,6 +70,13 @@ class PrefixCache:
             if not self._holders[buffer]:
                 del self._holders[buffer]
                 self.bytes -= buffer.data.nbytes
+
+
+def default_cache_bytes(engine: Engine) -> int:
+    """A quarter of the memory that the weights leave. The system counts mapped weights as available."""
+    reads, available = engine.placement.reads, available_memory()
+    weights = reads.budget if reads else sum(tensor.nbytes for tensor in engine.file.tensors.values())
+    return max(available - weights, available // 8) // 4
 
 
 def _covers(longer: _Entry, shorter: _Entry) -> bool:

@@ -30,7 +30,7 @@ class StreamOptions(Body):
 
 
 class JsonSchema(Body):
-    definition: dict[str, Any] | None = Field(None, alias="schema")
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class ResponseFormat(JsonSchema):

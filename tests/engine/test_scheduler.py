@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import pymoe
 from pymoe.engine.generation import Generation
 from pymoe.engine.job import Job
-from pymoe.engine.prefixes import PrefixCache
+from pymoe.engine.prefixes import PrefixCache, default_cache_bytes
 from pymoe.engine.sampler import Sampling
 from pymoe.engine.scheduler import BusyError, Scheduler
 
@@ -114,6 +114,13 @@ def test_the_cache_keeps_to_its_bytes_and_drops_the_least_recently_used():
     assert len(shared.prefixes) == 2
     shared.prefixes.clear()
     assert shared.prefixes.bytes == 0
+
+
+def test_the_default_cache_leaves_room_for_the_weights(monkeypatch):
+    engine = PLAIN._engine()
+    weights = sum(tensor.nbytes for tensor in engine.file.tensors.values())
+    monkeypatch.setattr("pymoe.engine.prefixes.available_memory", lambda: 3 * weights)
+    assert default_cache_bytes(engine) == weights // 2
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():

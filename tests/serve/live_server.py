@@ -32,7 +32,7 @@ ENDLESS = {"prompt": "a", "ignore_eos": True}
 @contextmanager
 def serving(case="qwen3moe", api_key=None, slots=4, queue_length=256, ctx_size=600):
     model = pymoe.load(model_path(case), None, 1, {"tokenizer.chat_template": TEMPLATE}, ctx_size=ctx_size)
-    scheduler = Scheduler(model._engine().runner, PrefixCache(), slots, queue_length)
+    scheduler = Scheduler(model._engine().runner, PrefixCache(1 << 30), slots, queue_length)
     with listen("127.0.0.1", 0) as listener:
         server = Server(listener, Service(model, "small"), scheduler, api_key)
         thread = threading.Thread(target=server.run_until_stopped)
