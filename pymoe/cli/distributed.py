@@ -18,7 +18,8 @@ def run_distributed(
 ) -> int | None:
     group = Group(fail)
     if group.rank:
-        return Follower(group, args.model, own_threads=args.threads is None).follow()
+        Follower(group, args.model, own_threads=args.threads is None).follow()
+        return 0
     leader = Leader(group)
     try:
         if group.size == 1:

@@ -31,6 +31,7 @@ class StreamedExperts(ExpertPlacement):
     """Nothing is read through the file's map. `margin` is a lead, in router logits, for experts that are here."""
 
     pauses = True
+    reads: ExpertReads
 
     def __init__(
         self, file: ModelFile, graph: Graph, footprint: Footprint, division: Division, margin: float = 0

@@ -53,8 +53,9 @@ class Locator:
     def extent(self, view: np.ndarray) -> Extent | None:
         """The view must be contiguous."""
         address = view.ctypes.data
-        tensor = self.tensor_at(address)
-        return tensor and Extent(tensor.path, tensor.offset + address - tensor.data.ctypes.data, view.nbytes)
+        if (tensor := self.tensor_at(address)) is None:
+            return None
+        return Extent(tensor.path, tensor.offset + address - tensor.data.ctypes.data, view.nbytes)
 
 
 class Reader:

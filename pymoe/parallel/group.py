@@ -14,8 +14,8 @@ from pymoe.errors import InputError, PymoeError
 
 _ORDER, _NUMBERS, _REPORT = range(3)  # tags
 _TIMEOUT_SECONDS = 120
-# MPI's own waits spin. Ours spin through an uneven layer, give way through the gap between two steps, and then sleep.
-_SPIN_SECONDS, _AWAKE_SECONDS, _NAP_SECONDS = 50e-6, 0.05, 1e-3
+# MPI's own waits spin. Ours spin through an uneven layer and the gap between two steps, then give way, and then sleep.
+_SPIN_SECONDS, _AWAKE_SECONDS, _NAP_SECONDS = 5e-3, 0.05, 1e-3
 
 
 class Group:
@@ -37,6 +37,7 @@ class Group:
         self._hosts = [host for host, _ in seats]
         #: This rank's part of the cores that it shares with others.
         self.default_threads = max(system.default_threads() // seats.count(seats[self.rank]), 1)
+        self._spin_seconds = _SPIN_SECONDS if seats.count(seats[self.rank]) <= system.cpu_limit() else 0
 
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self._hosts[rank]}"
@@ -78,25 +79,24 @@ class Group:
 
     def _finish(self, requests: Sequence[tuple[int, Any]]) -> None:
         for rank, request in requests:
-            if not request.Test() and not _wait(request.Test, self._timeout):
+            if not request.Test() and not self._wait(request.Test, self._timeout):
                 self.fail(f"{self.name(rank)} has not answered for {self._timeout:g} s (PYMOE_MPI_TIMEOUT sets that)")
 
     def _receive(self, rank: int, tag: int) -> Any:
-        _wait(lambda: self._world.Iprobe(rank, tag), math.inf)
+        self._wait(lambda: self._world.Iprobe(rank, tag), math.inf)
         return self._world.recv(None, rank, tag)
 
-
-def _wait(is_done: Callable[[], bool], limit: float) -> bool:
-    start = time.monotonic()
-    while not is_done():
-        waited = time.monotonic() - start
-        if waited > limit:
-            return is_done()
-        if waited > _AWAKE_SECONDS:
-            time.sleep(_NAP_SECONDS)
-        elif waited > _SPIN_SECONDS:
-            os.sched_yield()
-    return True
+    def _wait(self, is_done: Callable[[], bool], limit: float) -> bool:
+        start = time.monotonic()
+        while not is_done():
+            waited = time.monotonic() - start
+            if waited > limit:
+                return is_done()
+            if waited > _AWAKE_SECONDS:
+                time.sleep(_NAP_SECONDS)
+            elif waited > self._spin_seconds:
+                os.sched_yield()
+        return True
 
 
 def _timeout() -> float:

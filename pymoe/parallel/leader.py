@@ -84,7 +84,7 @@ class _Leading(SharedExperts):
     def run(self, work: Work) -> None:
         if any(len(piece.context) and piece.context.ticket is None for piece in work.pieces):
             raise PymoeError("the other ranks do not have this context, which was restored from a file")
-        taps = work.taps and (list(work.taps.names), work.taps.routing)
+        taps = (list(work.taps.names), work.taps.routing) if work.taps else None
         with self._group.lock:
             try:
                 self._leader.order(Step(self._ticket.number, [self._announce(piece) for piece in work.pieces], taps))

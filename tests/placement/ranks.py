@@ -40,13 +40,14 @@ def branches(model, case):
     return np.concatenate(logits)
 
 
-def jobs(damaged):
+def jobs(folder):
     """Each is a name, a model, and what rank 0 does with it."""
     for case in CASES:
         yield case, model_path(case), lambda model, case=case: golden(model, case)
     for case in BRANCHING_CASES:
         yield case, model_path(case), lambda model, case=case: {"branches": branches(model, case)}
-    yield "damaged", damaged, survive
+    yield "damaged", folder / "damaged.gguf", survive
+    yield "wide", folder / "wide.gguf", lambda model: {"routed": model.tap(range(9), "blk.0.routed")["blk.0.routed"]}
     shares._PANEL_ROWS = 8  # several blocks, as at full size, with some left over
     for case in ("gpt-oss", "llama4", "nemotron-puzzle"):
         yield f"{case} in blocks", model_path(case), lambda model, case=case: golden(model, case)
@@ -64,7 +65,7 @@ def survive(model):
 
 def run_all(group, folder):
     found = {}
-    for name, path, job in jobs(folder / "damaged.gguf"):
+    for name, path, job in jobs(folder):
         if group.rank:
             (follower := Follower(group, path)).follow()
             assert not follower.runners and len(follower.contexts) <= 1, (name, follower.runners, follower.contexts)

@@ -18,7 +18,9 @@ from pymoe.cli.main import main
 from pymoe.engine.budget import Footprint, format_size, parse_size
 from pymoe.engine.runner import Piece, Taps
 from pymoe.engine.slots import ABSENT, Slots
+from pymoe.files.model_file import ModelFile
 from pymoe.files.reader import Reader
+from pymoe.files.writer import write_gguf
 
 IDS = expected("qwen3moe")["tokens"].tolist()
 
@@ -56,6 +58,15 @@ def test_quantised_experts_give_the_logits_in_ram(isa, monkeypatch):
     path = model_path("gpt-oss-mxfp4")
     model = pymoe.load(path, memory_budget=budget("gpt-oss-mxfp4", 0.3))
     assert np.array_equal(model.logits(IDS), pymoe.load(path).logits(IDS)) and model.expert_reads.misses
+
+
+def test_a_set_of_shards(tmp_path):
+    whole = ModelFile(model_path("qwen3moe"))
+    for number in range(2):
+        keys = whole.metadata.typed | {"split.no": number, "split.count": 2}
+        write_gguf(tmp_path / f"m-{number + 1:05}-of-00002.gguf", keys, dict(list(whole.tensors.items())[number::2]))
+    model = pymoe.load(tmp_path / "m-00002-of-00002.gguf", memory_budget=budget("qwen3moe", 0.3))
+    assert np.array_equal(model.logits(IDS), pymoe.load(whole.path).logits(IDS))
 
 
 def test_mixed_steps_with_taps_and_forced_experts():

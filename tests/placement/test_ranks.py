@@ -17,6 +17,7 @@ from golden_models import CASES, MOE_CASES, THRESHOLD, distance, expected, model
 from hypothesis import given
 from hypothesis import strategies as st
 from ranks import BRANCHING_CASES, branches
+from small_models import MODELS
 
 import pymoe
 from pymoe.cli.main import main
@@ -55,9 +56,17 @@ def altered(target, name, value):
     return target
 
 
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Five K-quant blocks to an expert, which leaves some over for two ranks and for three."""
+    keys = {"block_count": 1, "embedding_length": 256, "expert_count": 5, "expert_feed_forward_length": 5 * 256}
+    return MODELS["gpt-oss"].but(keys, types=("Q4_K", "Q6_K")).write(tmp_path_factory.mktemp("wide") / "wide.gguf")
+
+
 @pytest.fixture(scope="module", params=[2, 3], ids="{} ranks".format)
-def found(request, tmp_path_factory):
+def found(request, tmp_path_factory, wide):
     folder = tmp_path_factory.mktemp("ranks")
+    shutil.copy(wide, folder)
     altered(folder / "damaged.gguf", "blk.1.ffn_gate_inp.weight", b"\xff")
     result = mpiexec("-n", request.param, sys.executable, "-m", "mpi4py", HERE / "ranks.py", folder)
     assert result.returncode == 0, result.stderr
@@ -79,6 +88,11 @@ def test_quantised_experts_are_cut_between_blocks(found, monkeypatch):
     monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
     wanted = pymoe.load(model_path("gpt-oss-mxfp4")).logits(expected("gpt-oss-mxfp4")["tokens"])
     assert distance(found["quantised/logits"], wanted) < THRESHOLD
+
+
+@needs_mpi
+def test_blocks_that_are_left_over_count_once_with_their_biases(found, wide):
+    assert distance(found["wide/routed"], pymoe.load(wide).tap(range(9), "blk.0.routed")["blk.0.routed"]) < 1e-5
 
 
 @needs_mpi
