@@ -63,8 +63,10 @@ def test_quantised_experts_give_the_logits_in_ram(isa, monkeypatch):
 def test_a_set_of_shards(tmp_path):
     whole = ModelFile(model_path("qwen3moe"))
     for number in range(2):
-        keys = whole.metadata.typed | {"split.no": number, "split.count": 2}
-        write_gguf(tmp_path / f"m-{number + 1:05}-of-00002.gguf", keys, dict(list(whole.tensors.items())[number::2]))
+        path = tmp_path / f"m-{number + 1:05}-of-00002.gguf"
+        keys = whole.metadata.typed | {"SPLIT.no": number, "SPLIT.count": 2}  # the writer drops the real ones
+        write_gguf(path, keys, dict(list(whole.tensors.items())[number::2]))
+        path.write_bytes(path.read_bytes().replace(b"SPLIT.", b"split."))
     model = pymoe.load(tmp_path / "m-00002-of-00002.gguf", memory_budget=budget("qwen3moe", 0.3))
     assert np.array_equal(model.logits(IDS), pymoe.load(whole.path).logits(IDS))
 
