@@ -14,6 +14,8 @@ from pymoe.graph.values import Graph, Mixture
 from pymoe.kernels import chosen_kernels
 
 STEP_TOKENS = 512
+#: Multiply-adds that take one core about 2 ms, which is what a call loses when two pools spin on the same CPUs.
+BRIEF_WORK = 1 << 26
 
 # Layers run one after another, so those whose programs need as much scratch share it, and it stays in the cache.
 _arenas: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
@@ -25,18 +27,26 @@ def _shared_arena(size: int) -> np.ndarray:
 
 
 class LayerExperts:
-    """Compiled on first use for each number of picks. Any thread may call it; calls take turns."""
+    """Compiled on first use for each number of picks and threads. Any thread may call it; calls take turns.
+
+    With `threads` None, a long call uses every core, and a brief one only the CPUs that the caller leaves free.
+    """
 
     def __init__(self, network: FeedForward, threads: int | None) -> None:
-        self.network, self._workers = network, workers(threads)
+        self.network, self._threads, self._cpus = network, workers(threads).count, system.cpu_limit()
+        self._gives_way = threads is None
+        self._pick_work = network.down.rows * network.down.columns * (3 if network.gate else 2)
         self.count, self.width = network.down.count, network.up.columns
         graph = Graph()
         self._source, self._routing = graph.input(self.width), graph.input(0, "routing")
         self._output = network(self._source, self._routing)
-        self._programs: dict[int, Program] = {}
+        self._programs: dict[tuple[int, int], Program] = {}
 
-    def __call__(self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """[tokens, width], [tokens, k] and [tokens, k] -> float32 [tokens, outputs]. Ids -1 and `count` are none."""
+    def __call__(self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, spinning: int = 0) -> np.ndarray:
+        """[tokens, width], [tokens, k] and [tokens, k] -> float32 [tokens, outputs]. Ids -1 and `count` are none.
+
+        `spinning` counts the caller's other threads that hold a CPU while they wait for work.
+        """
         tokens, slots = ids.shape
         if not ids.size:
             return np.zeros((tokens, self._output.size), np.float32)
@@ -44,8 +54,11 @@ class LayerExperts:
         if ids.min() < 0 or ids.max() >= self.count:
             counts, ids, weights = self._without_gaps(ids, weights)
         out = np.empty((tokens, self._output.size), np.float32)
+        threads = self._threads
+        if self._gives_way and ids.size * self._pick_work < BRIEF_WORK:
+            threads = max(min(threads, self._cpus - spinning), 1)
         with _guard.lock:
-            program = self._programs.get(slots) or self._compile(slots)
+            program = self._programs.get((slots, threads)) or self._compile(slots, threads)
             for start in range(0, tokens, STEP_TOKENS):
                 rows, size = slice(start, start + STEP_TOKENS), min(STEP_TOKENS, tokens - start)
                 program.floats(self._source, size)[:, 0] = x[rows]
@@ -57,11 +70,11 @@ class LayerExperts:
     def __deepcopy__(self, memo: object) -> "LayerExperts":
         return self  # the weights never change, and programs hold their addresses
 
-    def _compile(self, slots: int) -> Program:
-        self._programs[slots] = Program(
-            self._output, chosen_kernels(), self._workers, capacity=STEP_TOKENS, slots=slots, arena=_shared_arena
+    def _compile(self, slots: int, threads: int) -> Program:
+        self._programs[slots, threads] = Program(
+            self._output, chosen_kernels(), workers(threads), capacity=STEP_TOKENS, slots=slots, arena=_shared_arena
         )
-        return self._programs[slots]
+        return self._programs[slots, threads]
 
     def _without_gaps(self, ids: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if ids.min() < -1 or ids.max() > self.count:

@@ -24,7 +24,7 @@ def experts_forward(
     # A cast or a move changes a parameter's address, and a write its version.
     state = [(p.data_ptr(), p.dtype, p.is_inference() or p._version) for p in module.parameters()]
     if module not in _layers or _layers[module][0] != state:
-        _layers[module] = state, LayerExperts(_network(module), torch.get_num_threads())
+        _layers[module] = state, LayerExperts(_network(module), threads=None)
     return run_experts(_layers[module][1], hidden_states, top_k_index, top_k_weights)
 
 

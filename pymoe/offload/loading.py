@@ -38,7 +38,7 @@ def from_pretrained(
     """
     is_file = isinstance(experts, os.PathLike) or (isinstance(experts, str) and experts.lower().endswith(".gguf"))
     type = None if is_file or experts is None else checked_type(experts, ", None, or a GGUF file")
-    pool = workers(torch.get_num_threads() if threads is None else threads)
+    workers(threads)  # refuses a bad count before the slow part
     folder = _folder(checkpoint, transformers_arguments)
     source = CheckpointExperts(folder)
     if source.checkpoint.family.architecture == "instella-moe":
@@ -52,7 +52,7 @@ def from_pretrained(
     if set(blocks) != set(source.mixtures):
         raise ModelError(f"{folder} has experts in layers {list(source.mixtures)}, but transformers in {list(blocks)}")
     for layer, network in (mapped or source.converted(type, threads)).items():
-        fit(*blocks[layer], Experts._around(LayerExperts(network, pool.count)).eval(), source.mixtures[layer], policy)
+        fit(*blocks[layer], Experts._around(LayerExperts(network, threads)).eval(), source.mixtures[layer], policy)
     model.save_pretrained = _refuse_to_save
     return loaded
 

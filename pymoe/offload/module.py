@@ -6,6 +6,7 @@ from typing import Any, NoReturn, get_args
 import numpy as np
 import torch
 
+from pymoe.engine.threads import workers
 from pymoe.errors import InputError, PymoeError
 from pymoe.files.formats import Format
 from pymoe.graph.functions import Activation, FeedForward
@@ -40,6 +41,7 @@ class Experts(torch.nn.Module):
     ) -> None:
         super().__init__()
         type = checked_type(type)
+        workers(threads)  # refuses a bad count before the slow part
         if activation not in get_args(Activation):
             raise InputError(f"the activation is {activation!r:.40}; expected one of {', '.join(get_args(Activation))}")
         if (gate is None) != (activation == "squared_relu"):
@@ -114,7 +116,8 @@ def _on_the_cpu(layer: LayerExperts, x: torch.Tensor, ids: torch.Tensor, weights
     # One tensor, so one transfer from the device. float32 holds every id exactly.
     packed = torch.cat((x, weights, ids.float()), dim=-1).cpu().numpy()
     packed, first_id = packed.reshape(-1, packed.shape[-1]), layer.width + ids.shape[-1]
-    out = layer(packed[:, : layer.width], packed[:, first_id:], packed[:, layer.width : first_id])
+    spinning = torch.get_num_threads() - 1 if x.is_cpu else 0  # OpenMP's, between torch's operations
+    out = layer(packed[:, : layer.width], packed[:, first_id:], packed[:, layer.width : first_id], spinning)
     return torch.from_numpy(out.reshape(x.shape)).to(x.device, x.dtype)
 
 

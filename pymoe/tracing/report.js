@@ -60,7 +60,7 @@ function drawText() {
 
 function drawMap() {
   const map = emptied("map"), room = byId("map-scroll").clientWidth - LEFT - 2 * FIGURE - 40;
-  cellWidth = Math.max(4, Math.min(room / columns, 90));
+  cellWidth = Math.max(2, Math.min(room / columns, 90));
   const right = LEFT + columns * cellWidth, gap = cellWidth > 8 ? 1 : 0;
   const [kAt, entropyAt, reuseAt] = [right + 26, right + 36, right + 38 + FIGURE];
   map.setAttribute("width", reuseAt + FIGURE);
@@ -151,7 +151,7 @@ function drawExpert() {
   byId("expert-title").textContent = `E${name.slice(1)}`;
   byId("text-hint").textContent = `Shading is the weight of ${name}.`;
   byId("expert-summary").textContent = layer.load[expert]
-    ? `Ran for ${layer.load[expert]} of ${counted(tokens.length, "token")}, ${(layer.load[expert] / even).toFixed(1)} times an even share.`
+    ? `Ran for ${layer.load[expert].toLocaleString("en")} of ${counted(tokens.length, "token")}, ${(layer.load[expert] / even).toFixed(1)} times an even share.`
     : "No token ran this expert.";
   const table = emptied("favourites");
   for (const { position, sent, seen, weight } of favourites.slice(0, FAVOURITES)) {

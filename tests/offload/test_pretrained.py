@@ -62,6 +62,7 @@ def test_every_rule_of_a_schedule_file_acts_as_in_the_engine(checkpoint, case, t
     assert distance(found, ours.logits(ids, schedule)) <= THRESHOLD < distance(found, ours.logits(ids, list(schedule)))
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_spared_tokens_are_the_first_of_each_sequence_not_of_each_call(checkpoint):
     schedule = pymoe.Schedule([0] + [1] * (len(expected("mixtral")["schedule"]) - 1), spared=2)
     ids = [[5, 6, 7, 8], [9, 8, 7, 6]]
