@@ -1,7 +1,7 @@
 """A layer's routed experts as a PyTorch module."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn, TypeAlias, get_args
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from pymoe.offload.compute import LayerExperts
 from pymoe.offload.storage import checked_type, stacked
 from pymoe.quantize import quantize
 
-Stack = torch.Tensor | Sequence[torch.Tensor]
+Stack: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 
 
 class Experts(torch.nn.Module):

@@ -101,7 +101,7 @@ def _from_document(document: Any, path: str | os.PathLike[str]) -> Trace:
     layers = {int(layer): _layer_arrays(stored, layer, tokens) for layer, stored in document["layers"].items()}
     if not layers:
         raise ValueError("it has no layers")
-    arrays = {name: {layer: layers[layer][name] for layer in sorted(layers)} for name in _ARRAYS}
+    arrays: dict[str, Any] = {name: {layer: layers[layer][name] for layer in sorted(layers)} for name in _ARRAYS}
     return Trace(**{name: document[name] for name in _FIELDS} | arrays)
 
 
