@@ -1,22 +1,30 @@
 """Figures for shared experts: `mpiexec -n 2 python bench/ranks.py MODEL`.
 
-The time of one exchange, what each rank holds, and an estimate for Beam from the former.
+The time of one exchange, what each rank holds, the speed of one thread a rank in turns with one thread alone, and an
+estimate for Beam.
 """
 
 import argparse
 import resource
 import statistics
 import time
-from functools import partial
 
 import numpy as np
 from mpi4py import MPI
 
-from pymoe.engine.loaded import Engine
+import pymoe
+from pymoe.benchmark.plan import Case
+from pymoe.benchmark.timing import Stopwatch
+from pymoe.engine.runner import Runner
+from pymoe.parallel.follower import Follower
 from pymoe.parallel.group import Group
+from pymoe.parallel.leader import Leader
 from pymoe.parallel.shares import portions
-from pymoe.parallel.sharing import SharedExperts
-from pymoe.sources import resolve
+
+DECODE, PREFILL = (
+    Case(n_prompt=0, n_gen=16, n_depth=0, n_threads=1),
+    Case(n_prompt=128, n_gen=0, n_depth=0, n_threads=1),
+)
 
 # Beam-1.0-501B-A23B at Q4_K's 4.5 bits a weight.
 WIDTH, EXPERT_WIDTH, EXPERTS, PICKS, MOE_LAYERS, BLOCK, BYTES = 5120, 2560, 256, 8, 49, 256, 4.5 / 8
@@ -26,10 +34,10 @@ ROUTER_BYTES = MOE_LAYERS * EXPERTS * WIDTH * 4
 
 
 def exchange_seconds(group: Group, tokens: int, width: int, repetitions: int) -> float:
-    part, seconds = np.ones((tokens, width), np.float32), []
+    (total, *parts), seconds = np.ones((1 + group.size, tokens, width), np.float32), []
     for _ in range(repetitions):
         start = time.perf_counter()
-        group.add_up(part)
+        group.add_up(parts, total)
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)
 
@@ -53,28 +61,44 @@ def beam(machines: int, exchange: float, args: argparse.Namespace) -> str:
     )
 
 
+def holding(group: Group, runner: Runner) -> str:
+    matrices = [matrix for op in runner.graph.ops if op.routing for matrix in op.matrices]
+    held = sum(np.count_nonzero(matrix.addresses) * matrix.slice_bytes for matrix in matrices)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return f"{group.name(group.rank)}: {held >> 20} MiB of experts, peak {peak >> 10} MiB"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--memory-gbytes", type=float, default=80, help="each machine's read bandwidth, in GB/s")
     parser.add_argument("--link-gbits", type=float, default=10)
     parser.add_argument("--latency-us", type=float, default=50)
     args, group = parser.parse_args(), Group(print)
     one, many = exchange_seconds(group, 1, WIDTH, 2000), exchange_seconds(group, 512, WIDTH, 20)
 
-    engine = Engine(resolve(args.model), 1, placement=partial(SharedExperts, group=group))
-    engine.runner.evaluate(engine.runner.context(engine.default_schedule), range(64))
-    matrices = [matrix for op in engine.graph.ops if op.routing for matrix in op.matrices]
-    held = sum(np.count_nonzero(matrix.addresses) * matrix.slice_bytes for matrix in matrices)
-    whole = sum(tensor.nbytes for name, tensor in engine.file.tensors.items() if name.endswith("_exps.weight"))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    lines = MPI.COMM_WORLD.gather(f"{group.name(group.rank)}: {held / whole:.1%} of the experts, peak {peak} MiB")
-    if not group.rank:
+    if group.rank:
+        (follower := Follower(group, args.model)).follow()
+        MPI.COMM_WORLD.send(holding(group, *follower.runners.values()), 0)
+        return
+    leader = Leader(group)
+    shared = Stopwatch(pymoe.Model(leader.open(args.model, 1)))
+    shared.warm_up(DECODE)
+    print(f"exchange at width {WIDTH}: {one * 1e6:.1f} us for a token, {many * 1e3:.1f} ms for 512")
+    print(holding(group, shared.runner))
+    alone = Stopwatch(pymoe.load(args.model, threads=1, memory_budget="off"))
+    for case, rounds in (DECODE, args.rounds), (PREFILL, 3):
+        seconds = np.array([[watch.seconds(case) for watch in (alone, shared)] for _ in range(rounds)])
+        speeds, ratios = case.tokens / np.median(seconds, axis=0), seconds[:, 0] / seconds[:, 1]
         print(
-            f"exchange at width {WIDTH}: {one * 1e6:.1f} us for a token, {many * 1e3:.1f} ms for 512", *lines, sep="\n"
+            f"{'prefill' if case.n_prompt else 'decode'}: {speeds[0]:.1f} t/s alone, {speeds[1]:.1f} shared; "
+            f"median ratio {np.median(ratios):.2f}, from {ratios.min():.2f} to {ratios.max():.2f}"
         )
-        print("estimate for Beam: machines | memory each | bytes a token each | exchanges | decode")
-        print(*(beam(machines, one / max(group.size - 1, 1), args) for machines in (1, 4, 8)), sep="\n")
+    leader.end()
+    print(*(MPI.COMM_WORLD.recv(None, rank) for rank in group.others), sep="\n")
+    print("estimate for Beam: machines | memory each | bytes a token each | exchanges | decode")
+    print(*(beam(machines, one / max(group.size - 1, 1), args) for machines in (1, 4, 8)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -56,19 +56,24 @@ class Group:
         """Nor has this: a rank may be fetching its model."""
         return {rank: self._receive(rank, _REPORT) for rank in self.others}
 
-    def add_up(self, mine: np.ndarray) -> np.ndarray:
-        """The sum of all ranks' arrays, taken in the order of ranks: a reduction need not give all the same bits."""
-        parts = np.empty((self.size, *mine.shape), np.float32)
-        parts[self.rank] = mine
-        self.swap(dict.fromkeys(self.others, parts[self.rank]), {rank: parts[rank] for rank in self.others})
-        for part in parts[1:]:
-            parts[0] += part
-        return parts[0]
+    def add_up(self, parts: Sequence[np.ndarray], total: np.ndarray) -> None:
+        """`parts` has an array for each rank, of which this rank's is filled.
 
-    def swap(self, sent: Mapping[int, np.ndarray], received: Mapping[int, np.ndarray]) -> None:
-        """Send and receive contiguous arrays, by rank, all at once."""
-        requests = [(rank, self._world.Irecv(array, rank, _NUMBERS)) for rank, array in received.items()]
-        self._finish(requests + [(rank, self._world.Isend(array, rank, _NUMBERS)) for rank, array in sent.items()])
+        The sum is taken in the order of ranks: MPI's reductions need not give every rank the same bits.
+        """
+        mine, world = parts[self.rank], self._world
+        sent = [(rank, world.Isend(mine, rank, _NUMBERS)) for rank in self.others]
+        self._finish([(rank, world.Irecv(parts[rank], rank, _NUMBERS)) for rank in self.others] + sent)
+        total[:] = parts[0]
+        for part in parts[1:]:
+            total += part
+
+    def hand_in(self, array: np.ndarray) -> None:
+        self._finish([(0, self._world.Isend(array, 0, _NUMBERS))])
+
+    def collect(self, arrays: Mapping[int, np.ndarray]) -> None:
+        """Fill contiguous arrays with what their ranks hand in."""
+        self._finish([(rank, self._world.Irecv(array, rank, _NUMBERS)) for rank, array in arrays.items()])
 
     def fail(self, message: str) -> NoReturn:
         """The ranks are out of step, and nothing can bring them back."""

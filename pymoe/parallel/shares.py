@@ -114,7 +114,7 @@ def _compact(
     for expert, start in starts.items():
         held[expert][:] = cut(matrix.slices[expert], start)
     slices = [held.get(expert, memory[0]) for expert in range(matrix.count)]
-    share = Matrix(f"part of {matrix.name}", matrix.format, slices, matrix.scales, bias)
+    share = Matrix(f"{matrix.name.removesuffix('.weight')}_part", matrix.format, slices, matrix.scales, bias)
     share.addresses[[expert for expert in range(matrix.count) if expert not in held]] = 0
     return share
 
