@@ -6,9 +6,11 @@ Each variant runs in a process of its own, so that memory and idle threads of on
 
 import argparse
 import resource
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from statistics import median
 
 from pymoe.sources import DEFAULT_MODEL
@@ -22,6 +24,8 @@ QUESTION = "Explain in a few sentences why the sky is blue."
 
 
 def measure(variant: str, args: argparse.Namespace) -> str:
+    # transformers would take kernels.py, beside this script, for the optional package of that name.
+    sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != Path(__file__).parent.resolve()]
     import torch
     import transformers
 

@@ -89,7 +89,7 @@ def test_layers_share_scratch_and_threads_take_turns():
     ("threads", "torch_threads", "tokens", "used"), [(None, 4, 1, 1), (None, 2, 1, 3), (None, 4, 700, 4), (2, 4, 1, 2)]
 )
 def test_brief_calls_leave_torch_its_cpus(monkeypatch, threads, torch_threads, tokens, used):
-    monkeypatch.setattr("pymoe.system.cpu_limit", lambda: 4)
+    monkeypatch.setattr("pymoe.system.cpu_limit", lambda *root: 4)
     monkeypatch.setattr("pymoe.engine.threads.default_threads", lambda: 4)
     monkeypatch.setattr(torch, "get_num_threads", lambda: torch_threads)
     experts, batch = Experts(GATE, UP, DOWN, "F32", limit=2, threads=threads, **BIASES), inputs(tokens)
