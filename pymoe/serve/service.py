@@ -66,6 +66,8 @@ class Service:
         schedule, schema = self._schedule(body), _schema(body)
         choices: list[Choice] = []
         for prompt in prompts:
+            if isinstance(prompt, str):
+                self._tokenizer.refuse_overlong(prompt, self._model.ctx_size)
             ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
             self._engine.runner.check_ids(ids)
             for generation in self._generations(body, ids, stop=body.stop):
@@ -82,11 +84,11 @@ class Service:
         return Answer(self.name, body, choices)
 
     def chat(self, body: ChatBody) -> Answer:
-        for name in body.chat_template_kwargs.keys() & {"self", "messages", "tools"}:
+        for name in body.chat_template_kwargs.keys() & {"self", "messages", "tools", "ctx_size"}:
             raise InputError(f"chat_template_kwargs may not set {name}")
         schedule, tools = self._schedule(body), None if body.tool_choice == "none" else body.tools
         variables = {"reasoning_effort": body.reasoning_effort} | body.chat_template_kwargs
-        prompt = self._template.render(body.messages, tools, **variables)
+        prompt = self._template.render(body.messages, tools, ctx_size=self._model.ctx_size, **variables)
         grammar = self._chat_grammar(body, prompt)
         choices: list[Choice] = []
         for generation in self._generations(body, prompt.ids, special=True):

@@ -56,8 +56,18 @@ class ChatTemplate:
         """The name of the format in which the model will reply."""
         return detect_format(self.source(tools))
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None, **variables: Any) -> Prompt:
-        """The prompt for the assistant's next turn. `variables`, such as `enable_thinking`, go to the template."""
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Tools | None = None,
+        *,
+        ctx_size: int | None = None,
+        **variables: Any,
+    ) -> Prompt:
+        """The prompt for the assistant's next turn. `variables`, such as `enable_thinking`, go to the template.
+
+        One that is far beyond `ctx_size` is refused before it is tokenized.
+        """
         source, format = self.source(tools), self.format(tools)
         given = {name: value for name, value in variables.items() if value is not None}
         if tool_schemas(tools):
@@ -72,6 +82,8 @@ class ChatTemplate:
         if any(message["role"] == "system" for message in conversation) and not self._knows_system_role(source):
             conversation = without_system_role(conversation)
         text = self._text(source, conversation, given)
+        if ctx_size is not None:
+            self.tokenizer.refuse_overlong(text, ctx_size)
         if format == "gemma4" and given.get("add_generation_prompt", True) and text.endswith("<turn|>\n"):
             text += "<|turn>model\n"  # the template closes a turn that had both content and calls
         return self._prompt(text, self._last_content_start(source, conversation, given, text), conversation[-1]["role"])

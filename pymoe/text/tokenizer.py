@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pymoe.errors import InputError, ModelError
+from pymoe.errors import ContextError, InputError, ModelError
 from pymoe.text.lexicon import Lexicon
 from pymoe.text.splitting import RULES, Rule
 
@@ -36,6 +36,8 @@ _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _BYTE_OF_CHARACTER = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _LONG_TEXT = 1000  # characters: about a millisecond of encoding
+# Texts are counted in parts of this many characters. A cut adds a few tokens, and never nearly as many as the slack.
+_PART, _PART_SLACK = 1 << 16, 256
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -86,6 +88,14 @@ class Tokenizer:
             else:
                 ids += self._merger.encode(piece, add_special_tokens=False).ids
         return self.with_bos(ids) if add_special else ids
+
+    def refuse_overlong(self, text: str, ctx_size: int) -> None:
+        """Raises for a text that is far beyond the context, without the time and memory of encoding all of it."""
+        least = 0
+        for start in range(0, len(text) - _PART, _PART) if len(text) > ctx_size else ():
+            least += len(self.encode(text[start : start + _PART], add_special=False)) - _PART_SLACK
+            if least > ctx_size:
+                raise ContextError(f"the prompt has over {least} tokens, but the context holds {ctx_size}")
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """`ids`, behind a BOS if the model wants one and they lack it."""

@@ -118,6 +118,18 @@ def test_a_large_body_is_refused_whether_or_not_it_declares_its_size(live, monke
     assert "larger than" in refusal(live.http.post(CHAT, content=iter([b" " * 60] * 2)), 413)
 
 
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_a_huge_prompt_is_refused_after_a_look_at_its_start(live, path):
+    text = "z " * 500_000
+    message = refusal(live.http.post(path, json={"prompt": text, "messages": [{"role": "user", "content": text}]}))
+    assert 600 < int(message.removeprefix("the prompt has over ").split()[0]) < 100_000
+
+
+def test_a_long_prompt_that_just_fits_is_not_refused(live):
+    text = "the weight of a token " * 7000
+    assert live.model._engine().tokenizer.refuse_overlong(text, len(live.model.tokenize(text))) is None
+
+
 def test_a_body_that_never_ends(live, monkeypatch):
     monkeypatch.setattr(guards, "BODY_SECONDS", 0.01)
     with begin(live, {}, length=99) as connection:
