@@ -115,6 +115,16 @@ def test_ctrl_c_leaves_the_session_as_it_was(case, tokens, run, pause_at_run, re
     assert np.array_equal(session.eval(IDS[20:]), wanted)
 
 
+def test_steps_shrink_deep_in_a_context_so_that_ctrl_c_never_waits_long(monkeypatch):
+    model, ids = pymoe.load(model_path("granitemoe"), threads=1, ctx_size=2000), [7, 8, 9] * 400
+    wanted, runner, sizes = model.logits(ids), model._engine().runner, []
+    monkeypatch.setattr("pymoe.engine.runner.STAGE_WORK", 100 * 512 * runner._position_work)
+    step = runner.step
+    monkeypatch.setattr(runner, "step", lambda pieces, *rest: sizes.append(len(pieces[0].ids)) or step(pieces, *rest))
+    assert np.array_equal(model.logits(ids), wanted)
+    assert sizes[:3] == [512, 100, 83]
+
+
 def test_a_forked_child_goes_on_even_if_another_thread_was_in_a_step():
     code = """
         import os, signal, sys, threading, numpy as np, pymoe

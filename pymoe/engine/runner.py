@@ -20,6 +20,10 @@ from pymoe.kernels import chosen_kernels
 
 #: Beyond this, a prompt gains little more from sharing each read of the weights.
 BATCH_TOKENS = 512
+#: `evaluate` never cuts this many tokens into several steps.
+WHOLE_TOKENS = 32
+#: Ctrl-C waits for the stage in progress. A slow core takes about half a second for this many multiply-adds.
+STAGE_WORK = 3e10
 _CACHED_PROGRAMS = 3
 
 
@@ -56,6 +60,8 @@ class Runner:
         self.batch_tokens = placement.batch_tokens or BATCH_TOKENS
         self._usual_slots = max((mixture.count for mixture in self.graph.mixtures.values()), default=0)
         self._fixed = {layer: m.fixed for layer, m in self.graph.mixtures.items() if m.fixed is not None}
+        attentions = [(op, op.after.options["widths"]) for op in self.graph.ops if op.kind == "attend" and op.after]
+        self._position_work = max((op.heads * sum(widths) for op, widths in attentions), default=0)
         self._programs: dict[tuple[object, ...], Program] = {}
         self._guard = Guard()
 
@@ -64,14 +70,15 @@ class Runner:
 
     def evaluate(self, context: Context, ids: Sequence[int], wanted: int = 1, taps: Taps | None = None) -> np.ndarray:
         """Append any number of tokens. Returns float32 [wanted, vocabulary] for the last of them."""
-        if len(ids) <= self.batch_tokens:
+        if len(ids) <= min(self.batch_tokens, WHOLE_TOKENS):
             return self.step([Piece(context, ids, wanted)], taps)
         self.check_ids(ids)
         logits, skipped = np.empty((wanted, self.vocab_size), np.float32), len(ids) - wanted
-        for start in range(0, len(ids), self.batch_tokens):
-            part = ids[start : start + self.batch_tokens]
+        start = 0
+        while len(part := ids[start : start + self._step_tokens(len(context))]):
             rows = logits[max(start - skipped, 0) : max(start + len(part) - skipped, 0)]
             self.step([Piece(context, part, len(rows))], taps, rows)
+            start += len(part)
         return logits
 
     def step(self, pieces: Sequence[Piece], taps: Taps | None = None, out: np.ndarray | None = None) -> np.ndarray:
@@ -138,6 +145,13 @@ class Runner:
                 del self._programs[next(iter(self._programs))]
         self._programs[key] = program
         return program
+
+    def _step_tokens(self, position: int) -> int:
+        """Fewer deep in a context, where attention is nearly all the work. Reading from a disk pays for long steps."""
+        if self.placement.batch_tokens:
+            return self.batch_tokens
+        most = STAGE_WORK * self.workers.count / max(self._position_work * position, 1)
+        return int(min(self.batch_tokens, max(most, WHOLE_TOKENS)))
 
     def _forced(self, pieces: Sequence[Piece], tokens: int, slots: int) -> np.ndarray | None:
         if not self._fixed and not any(piece.forced or piece.context.policy.schedule.forced for piece in pieces):
