@@ -42,6 +42,9 @@ PEAK_FLAGS = {
     "avx2": ["-march=native", "-mno-avx512f"],
     "avx2_vnni": ["-march=native", "-mno-avx512f", "-DPM_AVX_VNNI"],
     "avx512": ["-march=native", "-mno-avx512vnni"],
+    "neon": ["-march=armv8-a"],
+    "neon_dot": ["-march=armv8.2-a+dotprod"],
+    "neon_i8mm": ["-march=armv8.2-a+dotprod+i8mm"],
 }
 
 

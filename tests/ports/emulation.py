@@ -15,6 +15,8 @@ import numpy as np
 from pymoe import _runtime
 from pymoe._kernels import Kernels
 
+# The first two lack the next variant's instructions, so one that slips in ends the guest.
+NEON_CPUS = {"neon": "cortex-a53", "neon_dot": "neoverse-n1", "neon_i8mm": "max"}
 RUN, DEQUANTIZE = 0, 1
 BORROW = 1
 PAGE, LOAN_PAGES = 4096, 16

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from emulation import Guest
+from emulation import NEON_CPUS, Guest
 from golden_models import CASES, THRESHOLD, distance, expected, model_path
 from test_attention import case, test_prefill_matches_and_decoding_gives_the_same_bits  # noqa: F401
 from test_formats import test_every_table_entry_is_right, test_formats_of_one_and_two_bits_follow_their_definitions  # noqa: F401
@@ -21,22 +21,19 @@ from toolchains import build_guest, need
 
 import pymoe
 
-# Each CPU has no more than its variant needs, so a newer instruction ends the guest.
-CPUS = {"neon": "cortex-a53", "neon_dot": "neoverse-n1", "neon_i8mm": "max"}
-
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     need("aarch64-linux-gnu-gcc", "qemu-aarch64")
-    return build_guest(["aarch64-linux-gnu-gcc"], "aarch64", CPUS, tmp_path_factory.mktemp("aarch64"))
+    return build_guest(["aarch64-linux-gnu-gcc"], "aarch64", NEON_CPUS, tmp_path_factory.mktemp("aarch64"))
 
 
-@pytest.fixture(params=CPUS)
+@pytest.fixture(params=NEON_CPUS)
 def isa(request, program, monkeypatch):
-    guest = Guest("qemu-aarch64", "-cpu", CPUS[request.param], program)
-    assert guest.isas == list(CPUS)[: list(CPUS).index(request.param) + 1]
+    guest = Guest("qemu-aarch64", "-cpu", NEON_CPUS[request.param], program)
+    assert guest.isas == list(NEON_CPUS)[: list(NEON_CPUS).index(request.param) + 1]
     guest.take_over(monkeypatch)
     yield request.param
     guest.close()
