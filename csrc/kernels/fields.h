@@ -7,6 +7,7 @@
 
 /* `count` bits from bit `first` of every byte, moved to bit `to`. */
 INLINE vu byte_bits(vu words, int first, int count, int to) {
+    if (BYTE_SHIFTS && first + count == 8 && to == 0) return (vu)((vb)words >> first);
     return (first >= to ? words >> (first - to) : words << (to - first)) & EACH_BYTE(((1u << count) - 1) << to);
 }
 

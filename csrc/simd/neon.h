@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
+#define BYTE_SHIFTS true
 #include "vectors.h"
 
 /* 2 row vectors x 4 tokens, each with an integer and a float sum, take 16 of the 32 registers. Activations stay in

@@ -13,6 +13,7 @@
  *   dot, dot_steps, widen              four codes in each lane times four activations (see below)
  *   signed_codes, SIGNED_ZERO          signed bytes in the form that `dot` wants, and the zero of that form
  *   pair_sums, pair_dot, pair_total    two int16 in each lane times two broadcast int16, summed without loss
+ *   BYTE_SHIFTS                        optional: true where shifting each byte is one instruction
  *   TILE_*, PAIR_*, FLOAT_*            tile sizes that fit the registers
  *
  * `dot(sums, codes, x, step, bits)` adds codes times x[4 * step ...] to sums. Codes are unsigned and below
@@ -38,6 +39,9 @@
 #error "no vector layer for these compiler flags"
 #endif
 
+#ifndef BYTE_SHIFTS
+#define BYTE_SHIFTS false
+#endif
 #ifndef OWN_DOT_RUN
 INLINE vu panel_codes(const vu codes[8], int j) { return codes[j]; }
 #endif

@@ -6,11 +6,16 @@
 #include <stdint.h>
 #include <string.h>
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+/* Instrumented kernels would take minutes to specialise. */
+#define INLINE static inline
+#define UNROLLED
+#elif defined(__clang__)
 #define INLINE static inline __attribute__((always_inline, unused))
-#ifdef __clang__
 /* Given a count, clang unrolls before inlining has made the bounds constant, and the sums end up in memory. */
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
+#define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 #define ROLLED _Pragma("GCC unroll 1")
