@@ -56,7 +56,8 @@ class SanitizedCopy:
             (folder / "build/pymoe").mkdir(parents=True, exist_ok=True)
             shutil.copy2(generated, folder / "build/pymoe")
         plain = {name: value for name, value in os.environ.items() if name not in ("PYMOE_ISA", "PYTHONPATH")}
-        run(sys.executable, "-c", BUILD, " ".join(isas), *flags, cwd=folder, env=plain | {"CC": "gcc"})
+        building = plain | {"CC": "gcc", "LDFLAGS": " ".join(flags)}
+        run(sys.executable, "-c", BUILD, " ".join(isas), *flags, cwd=folder, env=building)
         self.folder, self.settings = folder, [f"LD_PRELOAD={library}", *map("=".join, OPTIONS.items())]
         self.environment = plain
 
