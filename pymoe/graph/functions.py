@@ -1,6 +1,6 @@
 """Recording ops. Every size that C will trust is checked here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -78,10 +78,10 @@ class FeedForward:
 
     @classmethod
     def of(cls, mixture: Mixture) -> "FeedForward":
-        """A layer's experts, to be run in another graph."""
-        (up, *gate), options = mixture.glu.matrices, mixture.glu.options
-        settings = (options[name] for name in ("activation", "limit", "weights_input"))
-        return cls(up, gate[0] if gate else None, mixture.down.matrices[0], *settings)
+        """A layer's experts, to be run in another graph, from their own bytes wherever a placement keeps them."""
+        up, *gate, down = (replace(matrix) for matrix in mixture.matrices)  # copies have new tables of addresses
+        settings = (mixture.glu.options[name] for name in ("activation", "limit", "weights_input"))
+        return cls(up, gate[0] if gate else None, down, *settings)
 
     def __call__(self, x: Value, routing: Value | None = None) -> Value:
         matrices = (self.up, self.gate) if self.gate else (self.up,)

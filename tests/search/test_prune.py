@@ -103,6 +103,14 @@ def test_importance_is_weight_times_output_norm():
     np.testing.assert_allclose(importance(model._engine().runner, [ids, ids], schedule)[1], 2 * wanted, rtol=1e-4)
 
 
+def test_a_memory_budget_does_not_change_the_ranking(tmp_path, capsys):
+    results = []
+    for budget in ("off", "1G"):
+        assert main([*command(model_path("qwen3moe"), tmp_path / "out.gguf", 6), "--memory-budget", budget]) == 0
+        results.append(capsys.readouterr().out)
+    assert results[0] == results[1]
+
+
 @pytest.mark.parametrize(
     ("case", "keep", "text", "message"),
     [
