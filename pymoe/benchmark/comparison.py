@@ -35,7 +35,8 @@ def compare(
             watch.warm_up(case)
             seconds[case, None] += [watch.seconds(case) for _ in range(plan.repetitions)]
             advance(1)
-        for threads in plan.threads if any(plan.gens) else ():
+        # Under a budget the disk sets the pace, and the probe's memory would come on top.
+        for threads in plan.threads if any(plan.gens) and not engine.placement.reads else ():
             bandwidth[threads] = max(bandwidth[threads], read_bandwidth(threads))
         for peer in peers:
             for case, samples in peer.seconds(engine.file.path, plan).items():
@@ -83,7 +84,7 @@ def _row(engine: str, case: Case, seconds: list[float]) -> dict[str, Any]:
 
 def _traffic(watch: Stopwatch, schedule: Schedule, case: Case, bandwidth: float) -> dict[str, Any]:
     """Only decode reads every weight once for each token, and under floors their number is not known beforehand."""
-    if not case.n_gen or schedule.floors:
+    if not case.n_gen or schedule.floors or not bandwidth:
         return dict.fromkeys(("bytes_per_token", "cache_bytes", "read_bandwidth"))
     runner = watch.runner
     return {

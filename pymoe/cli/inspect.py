@@ -4,6 +4,7 @@ import argparse
 from collections import Counter
 from typing import Any
 
+from pymoe.benchmark.bandwidth import read_bandwidth
 from pymoe.cli.console import print_json
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_unloaded
 from pymoe.engine import forecast
@@ -12,6 +13,7 @@ from pymoe.engine.choice import budget_for
 from pymoe.engine.costs import weight_bytes
 from pymoe.engine.schedule_syntax import format_counts
 from pymoe.model import Model
+from pymoe.system import default_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +70,8 @@ def _budget(model: Model, facts: dict[str, Any], memory_budget: str | None) -> d
         return None
     division = footprint.divide(budget)
     read = forecast.disk_bytes(footprint, division, model.schedule)
-    memory_speed, disk_speed = forecast.memory_speed(), forecast.disk_speed(engine.file, footprint) if read else None
+    memory_speed = read_bandwidth(default_threads())
+    disk_speed = forecast.disk_speed(engine.file, footprint) if read else None
     seconds = facts["bytes_per_token"] / memory_speed + (read / disk_speed if disk_speed else 0)
     return {
         "bytes": budget,

@@ -1,4 +1,4 @@
-"""What to expect under a memory budget, from a model's sizes and a moment's measurement of the machine."""
+"""What to expect under a memory budget, from a model's sizes and a moment's measurement of the disk."""
 
 import random
 import time
@@ -6,15 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from pymoe import system
 from pymoe.engine.budget import Division, Footprint, slot_bytes
 from pymoe.engine.streaming import READERS
 from pymoe.files.model_file import ModelFile
 from pymoe.files.reader import Reader
 
-#: Beyond most last-level caches, and over in a tenth of a second.
+#: About a tenth of a second from a solid-state disk.
 _SAMPLE_BYTES = 256 << 20
 _MOST_REQUESTS = 1024
 
@@ -41,16 +39,3 @@ def disk_speed(file: ModelFile, footprint: Footprint, sample_bytes: int = _SAMPL
         start = time.perf_counter()
         list(threads.map(lambda extent: reader.read(extent, memory), extents))  # nobody looks at the bytes
         return sum(extent.size for extent in extents) / (time.perf_counter() - start)
-
-
-def memory_speed() -> float:
-    """Bytes a second that the usual number of threads read."""
-    count, seconds = system.default_threads(), []
-    words = system.reserve(min(_SAMPLE_BYTES, system.available_memory() // 32 * 8 + 8 * count)).view(np.int64)
-    words.fill(1)
-    with ThreadPoolExecutor(count) as threads:
-        for _ in range(3):
-            start = time.perf_counter()
-            list(threads.map(np.max, np.array_split(words, count)))
-            seconds.append(time.perf_counter() - start)
-    return words.nbytes / min(seconds)

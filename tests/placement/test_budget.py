@@ -230,12 +230,14 @@ def test_the_experts_that_are_picked_most_stay():
 
 
 def test_commands_report_their_reads(capsys):
-    assert main(["bench", str(model_path("qwen3moe")), "-p", "4", "-n", "4", "--memory-budget", "1G"]) == 0
-    assert re.search(r"experts: [0-9.]+% were in memory; [0-9.]+ MB were read", capsys.readouterr().err)
+    assert main(["bench", str(model_path("qwen3moe")), "-p", "4", "-n", "4", "--memory-budget", "1G", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert re.search(r"experts: [0-9.]+% were in memory; [0-9.]+ MB were read", err)
+    assert [row["read_bandwidth"] for row in json.loads(out)] == [None, None]
 
 
 def test_inspect_estimates_a_budget(capsys, monkeypatch):
-    monkeypatch.setattr("pymoe.engine.forecast._SAMPLE_BYTES", 1 << 20)
+    monkeypatch.setattr("pymoe.cli.inspect.read_bandwidth", lambda threads: 1e9)
 
     def estimate(share, *flags):
         size = str(budget("qwen3moe", share))
@@ -243,7 +245,8 @@ def test_inspect_estimates_a_budget(capsys, monkeypatch):
         return json.loads(capsys.readouterr().out)["budget"] if flags else capsys.readouterr().out
 
     half, fewer, whole = estimate(0.5, "--json"), estimate(0.5, "--json", "-lec", "1"), estimate(2, "--json")
-    assert half["hit_rate"] == pytest.approx(0.5, abs=0.1) and half["tokens_per_second"] > 0
+    assert half["hit_rate"] == pytest.approx(0.5, abs=0.1)
+    assert half["tokens_per_second"] < whole["tokens_per_second"]
     assert half["disk_bytes_per_token"] == pytest.approx(3 * fewer["disk_bytes_per_token"], abs=3)
     assert (whole["hit_rate"], whole["disk_bytes_per_token"]) == (1, 0)
     assert "estimated decode" in estimate(0.5)
