@@ -24,7 +24,7 @@ def write_chart(
         row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, (title, series) in zip(row, panels.items(), strict=True):
             if predicted:
-                axes.plot(*_columns(predicted), "--", color="grey", label="predicted for tuned routing")
+                axes.plot(*_columns(predicted), "--", color="grey", label="predicted, if layers' errors add up")
             for (name, points), (color, marker) in zip(series.items(), _STYLES, strict=False):
                 axes.plot(*_columns(points), color=color, marker=marker, label=name)
             printable = "".join(char if char.isprintable() else " " for char in title)
