@@ -20,7 +20,13 @@ from pymoe.search.speed import measure_speeds
 from pymoe.search.tuning import Tuner
 
 # The search sets the routing itself, and reaches experts in the mapped file.
-_UNUSED = {"expert_layers": None, "expert_floor": None, "expert_rescale": None, "memory_budget": "off", "prefer_resident": 0}
+_UNUSED = {
+    "expert_layers": None,
+    "expert_floor": None,
+    "expert_rescale": None,
+    "memory_budget": "off",
+    "prefer_resident": 0,
+}
 _TIMED_CHUNKS = 2
 Rows = dict[str, dict[str, float]]
 
