@@ -65,7 +65,7 @@ def test_golden_models_match_whole_and_in_pieces(isa, name):
     assert np.array_equal(session.eval(wanted["tokens"][5:6]), whole[5])
 
 
-@pytest.mark.parametrize("case", ATTENTION, ids=lambda case: case[0], indirect=True)
+@pytest.mark.parametrize("case", ATTENTION, ids=[shape for shape, _ in ATTENTION], indirect=True)
 def test_attention_over_several_pages(isa, case):  # noqa: F811
     test_attention.test_prefill_matches_and_decoding_gives_the_same_bits(isa, case)
 

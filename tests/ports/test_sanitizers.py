@@ -82,7 +82,8 @@ def _fixed_addresses():
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
     flags = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize-address-use-after-scope"
-    return SanitizedCopy(tmp_path_factory.mktemp("address"), "libasan.so", supported()[-1:], *flags)
+    isas = dict.fromkeys(["scalar", supported()[-1]])
+    return SanitizedCopy(tmp_path_factory.mktemp("address"), "libasan.so", isas, *flags)
 
 
 def test_an_overrun_in_a_kernel_is_caught(checked):
