@@ -54,7 +54,7 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
     add("-ctv", "--cache-type-v", choices=CACHE_TYPES, default="i16", help="how values are cached (default: i16)")
 
 
-def open_model(args: argparse.Namespace, hint: bool = True, **instead: object) -> Model:
+def open_model(args: argparse.Namespace, hint: bool = True, **instead: Any) -> Model:
     """`instead` replaces arguments of `load`, for commands whose flags hold lists or mean something else.
 
     A command that may yet refuse its input leaves `hint` off and gives it later, so that an error stands alone.

@@ -80,7 +80,7 @@ class Group:
         self._last_words(message)
         time.sleep(0.1)  # the launcher drops output that it has not yet passed on
         self._world.Abort(1)
-        raise PymoeError(message)
+        os._exit(1)  # some MPIs return from Abort, and leave the killing to the launcher
 
     def _finish(self, requests: Sequence[tuple[int, Any]]) -> None:
         for rank, request in requests:

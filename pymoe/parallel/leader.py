@@ -2,9 +2,12 @@
 
 import itertools
 import os
+import signal
+import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from pymoe.engine.loaded import Engine
@@ -85,7 +88,7 @@ class _Leading(SharedExperts):
         if any(len(piece.context) and piece.context.ticket is None for piece in work.pieces):
             raise PymoeError("the other ranks do not have this context, which was restored from a file")
         taps = (list(work.taps.names), work.taps.routing) if work.taps else None
-        with self._group.lock:
+        with _holding_ctrl_c(), self._group.lock:
             try:
                 self._leader.order(Step(self._ticket.number, [self._announce(piece) for piece in work.pieces], taps))
                 super().run(work)
@@ -100,3 +103,19 @@ class _Leading(SharedExperts):
         origin = context.ticket.number if len(context) else context.policy.schedule
         context.ticket = self._leader.ticket()
         return Append(origin, len(context), context.ticket.number, list(piece.ids), piece.wanted, piece.forced)
+
+
+@contextmanager
+def _holding_ctrl_c() -> Iterator[None]:
+    """Deliver it after the step, when the ranks can end in good order."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pressed: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from golden_models import CASES, MOE_CASES, expected, model_path
@@ -15,6 +16,7 @@ from pymoe.parallel import shares
 from pymoe.parallel.follower import Follower
 from pymoe.parallel.group import Group
 from pymoe.parallel.leader import Leader
+from pymoe.parallel.sharing import SharedExperts
 
 BRANCHING_CASES = ["gemma4-moe", "qwen35moe", "nemotron-puzzle"]
 
@@ -47,6 +49,7 @@ def jobs(folder):
     for case in BRANCHING_CASES:
         yield case, model_path(case), lambda model, case=case: {"branches": branches(model, case)}
     yield "damaged", folder / "damaged.gguf", survive
+    yield "interrupted", model_path("qwen3moe"), interrupt
     yield "wide", folder / "wide.gguf", lambda model: {"routed": model.tap(range(9), "blk.0.routed")["blk.0.routed"]}
     shares._PANEL_ROWS = 8  # several blocks, as at full size, with some left over
     for case in ("gpt-oss", "llama4", "nemotron-puzzle"):
@@ -61,6 +64,21 @@ def survive(model):
         session.eval([1, 2, 3])
     except pymoe.ModelError as error:
         return {"error": str(error), "afterwards": model.logits([1, 2, 3], 0)}
+
+
+def interrupt(model):
+    with mock.patch.object(SharedExperts, "_exchanges", press_ctrl_c):
+        try:
+            model.logits([1, 2, 3])
+            return {}
+        except KeyboardInterrupt:
+            pass
+    return {"afterwards": model.logits([1, 2, 3])}
+
+
+def press_ctrl_c(*arguments, exchanges=SharedExperts._exchanges):
+    signal.raise_signal(signal.SIGINT)
+    return exchanges(*arguments)
 
 
 def run_all(group, folder):

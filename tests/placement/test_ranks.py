@@ -108,6 +108,11 @@ def test_ranks_stay_in_step_after_an_error(found):
 
 
 @needs_mpi
+def test_ctrl_c_waits_for_the_end_of_the_step(found):
+    assert distance(found["interrupted/afterwards"], pymoe.load(model_path("qwen3moe")).logits([1, 2, 3])) < REORDERED
+
+
+@needs_mpi
 def test_run_writes_the_same_text(capsys):
     command = "run", str(model_path("qwen3moe")), "--raw", "-p", "Hello", "-n", "8", "--temp", "0", "--json"
     assert main(command) == 0
