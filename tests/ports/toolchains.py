@@ -41,11 +41,11 @@ def build_guest(compiler, machine, isas, folder):
     script.ISA_FLAGS = {isa: script.ISA_FLAGS[isa] for isa in isas}
     sources = [*script.MODULES["_kernels"], *script.MODULES["_runtime"], "tests/ports/guest.c"]
     jobs = {
-        folder / f"{source.replace('/', '-')}-{isa}.o": [source, *flags]
+        folder / f"{source.replace('/', '-')}-{isa}.o": [source, *flags, "-Wno-unused-function"]
         for source in sources
         for isa, flags in script.variants(source).items()
     }
-    common = [*compiler, *script.C_FLAGS, "-Icsrc", "-fPIC", "-Werror", "-Wno-unused-function", "-c"]
+    common = [*compiler, *script.C_FLAGS, "-Icsrc", "-fPIC", "-Werror", "-c"]
     with ThreadPoolExecutor(os.cpu_count()) as workers:
         list(workers.map(lambda target: run(*common, *jobs[target], "-o", target, cwd=ROOT), jobs))
     run(*compiler, "-static-pie", "-pthread", *jobs, "-lm", "-o", folder / "guest")
