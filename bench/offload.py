@@ -18,11 +18,11 @@ import numpy as np
 
 import pymoe
 from pymoe import system
-from pymoe.engine.budget import Footprint
-from pymoe.engine.forecast import disk_speed
+from pymoe.budget.division import Footprint
+from pymoe.budget.forecast import disk_speed
+from pymoe.budget.streaming import READERS
 from pymoe.engine.loaded import Engine
 from pymoe.engine.placement import ExpertPlacement, Work
-from pymoe.engine.streaming import READERS
 from pymoe.files.model_file import ModelFile
 from pymoe.graph.values import Graph
 

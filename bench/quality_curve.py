@@ -16,10 +16,10 @@ from typing import Any
 
 import pymoe
 from pymoe.engine.loaded import Engine
-from pymoe.engine.schedule import Schedule
-from pymoe.engine.schedule_file import write_schedule
 from pymoe.files.atomic import write_whole
 from pymoe.files.text import read_text
+from pymoe.schedules.file import write_schedule
+from pymoe.schedules.schedule import Schedule
 from pymoe.search.calibration import built_in_text, split_text, spread
 from pymoe.search.chart import write_chart
 from pymoe.search.quality import measure, text_chunks

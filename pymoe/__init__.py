@@ -9,9 +9,9 @@ from pymoe.errors import ContextError, InputError, ModelError, PymoeError, Sched
 if TYPE_CHECKING:
     from pymoe import ops
     from pymoe.engine.generation import Completion
-    from pymoe.engine.schedule import Schedule
     from pymoe.loading import load_tokenizer
     from pymoe.model import Model, load
+    from pymoe.schedules.schedule import Schedule
     from pymoe.session import Session
     from pymoe.text.replies import Reply, ToolCall, parse_reply
     from pymoe.tracing.trace import Trace

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from pymoe.engine.choice import placement_for
+from pymoe.budget.choice import placement_for
 from pymoe.engine.generation import Completion, Generation
 from pymoe.engine.loaded import Engine
 from pymoe.engine.placement import ExpertReads
 from pymoe.engine.sampler import Sampling
-from pymoe.engine.schedule import Schedule
-from pymoe.engine.schedule_rules import ExpertLayers, Experts, PerLayer
 from pymoe.engine.session_file import read_session
 from pymoe.errors import PymoeError
+from pymoe.schedules.rules import ExpertLayers, Experts, PerLayer
+from pymoe.schedules.schedule import Schedule
 from pymoe.session import Session, check_fit, token_list
 from pymoe.sources import resolve
 from pymoe.text.replies import Reply

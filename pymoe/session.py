@@ -9,9 +9,9 @@ import numpy as np
 
 from pymoe.engine.loaded import Engine
 from pymoe.engine.runner import WHOLE_TOKENS
-from pymoe.engine.schedule import Schedule
 from pymoe.engine.session_file import write_session
 from pymoe.errors import ContextError, InputError, PymoeError
+from pymoe.schedules.schedule import Schedule
 
 
 class Session:

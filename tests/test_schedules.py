@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pymoe
-from pymoe.engine.schedule_file import write_schedule
-from pymoe.engine.schedule_syntax import format_counts, parse_counts
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import PendingTensor, rewrite
+from pymoe.schedules.file import write_schedule
+from pymoe.schedules.syntax import format_counts, parse_counts
 
 # A dense block, and then three with 3 of 8 experts.
 MODEL, KEY = model_path("deepseek2"), "deepseek2.expert_used_count"

@@ -11,7 +11,7 @@ from pymoe.benchmark.peers import Peer
 from pymoe.benchmark.plan import Case, Plan
 from pymoe.benchmark.timing import Stopwatch
 from pymoe.engine.costs import memory_bytes, weight_bytes
-from pymoe.engine.schedule import Schedule
+from pymoe.schedules.schedule import Schedule
 from pymoe.system import cpu_name
 
 OURS = "pymoe"

@@ -9,16 +9,16 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from pymoe.batching.job import Job
+from pymoe.batching.prefixes import PrefixCache, default_cache_bytes
+from pymoe.batching.scheduler import Scheduler
 from pymoe.cli.console import note
 from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
 from pymoe.cli.run import SAMPLING_FLAGS, add_reply_arguments, parsed, show, token_limit
 from pymoe.engine.generation import Generation
-from pymoe.engine.job import Job
-from pymoe.engine.prefixes import PrefixCache, default_cache_bytes
 from pymoe.engine.sampler import Sampling
-from pymoe.engine.schedule_syntax import format_counts
-from pymoe.engine.scheduler import Scheduler
 from pymoe.errors import ContextError, InputError
+from pymoe.schedules.syntax import format_counts
 
 _HELP = """\
 /experts [SPEC]  show or change the schedule: 4, or 8,8,4,... or 0-7:8,9-20:4, or a file

@@ -5,14 +5,14 @@ from collections import Counter
 from typing import Any
 
 from pymoe.benchmark.bandwidth import read_bandwidth
+from pymoe.budget import forecast
+from pymoe.budget.choice import budget_for
+from pymoe.budget.division import Footprint
 from pymoe.cli.console import print_json
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_unloaded
-from pymoe.engine import forecast
-from pymoe.engine.budget import Footprint
-from pymoe.engine.choice import budget_for
 from pymoe.engine.costs import weight_bytes
-from pymoe.engine.schedule_syntax import format_counts
 from pymoe.model import Model
+from pymoe.schedules.syntax import format_counts
 from pymoe.system import default_threads
 
 

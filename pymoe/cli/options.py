@@ -4,8 +4,8 @@ import argparse
 from functools import partial
 from typing import Any
 
+from pymoe.budget.division import format_size
 from pymoe.cli.console import note
-from pymoe.engine.budget import format_size
 from pymoe.engine.layout import CACHE_TYPES
 from pymoe.engine.loaded import Engine
 from pymoe.engine.placement import ExpertPlacement, ExpertReads

@@ -7,8 +7,8 @@ from pymoe.cli.options import add_model_argument
 from pymoe.engine.loaded import Engine
 from pymoe.engine.placement import ExpertPlacement
 from pymoe.engine.schedule_metadata import schedule_metadata
-from pymoe.engine.schedule_syntax import format_counts
 from pymoe.files.writer import rewrite
+from pymoe.schedules.syntax import format_counts
 from pymoe.sources import resolve
 
 

@@ -4,10 +4,10 @@ import argparse
 import os
 from importlib.util import find_spec
 
+from pymoe.batching.prefixes import PrefixCache, default_cache_bytes
+from pymoe.batching.scheduler import Scheduler
 from pymoe.cli.console import note
 from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
-from pymoe.engine.prefixes import PrefixCache, default_cache_bytes
-from pymoe.engine.scheduler import Scheduler
 from pymoe.errors import InputError, PymoeError
 from pymoe.files.text import read_text
 from pymoe.text.template import ChatTemplate

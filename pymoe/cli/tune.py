@@ -10,9 +10,9 @@ from typing import Any
 
 from pymoe.cli.console import add_text_arguments, note, print_json, progress_bar, text_argument
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
-from pymoe.engine.schedule import Schedule
-from pymoe.engine.schedule_file import write_schedule
 from pymoe.errors import InputError
+from pymoe.schedules.file import write_schedule
+from pymoe.schedules.schedule import Schedule
 from pymoe.search.calibration import CHUNK_TOKENS, MOST_CHUNKS, built_in_text, split_text, spread
 from pymoe.search.chart import write_chart
 from pymoe.search.quality import measure

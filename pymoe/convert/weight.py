@@ -9,6 +9,7 @@ import numpy as np
 
 from pymoe.errors import ModelError
 from pymoe.files.formats import Format, format_named
+from pymoe.kernels import dequantize, has_kernels
 
 F32 = format_named("F32")
 #: How `read` holds the formats that have an element for each value. It holds any other as the bytes of each row.
@@ -44,9 +45,9 @@ class Weight:
             return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
         if self.format.name in _ELEMENTS:
             return stored.astype(np.float32, copy=False)
-        from pymoe.ops import dequantize
-
-        return dequantize(np.ascontiguousarray(stored), self.format.id)
+        if not has_kernels(self.format):
+            raise ModelError(f"a tensor is stored as {self.format.name}, which pymoe cannot decode")
+        return dequantize(stored, self.format)
 
     def rows(self, chosen: Rows) -> "Weight":
         """Some rows of each matrix."""

@@ -1,1 +1,1 @@
-"""Running a graph: programs, caches, schedules and sampling."""
+"""Running a graph: programs, caches, steps and sampling."""

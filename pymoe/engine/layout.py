@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 from pymoe import _runtime
 from pymoe.errors import InputError, ModelError
+from pymoe.graph.allocation import whole_lines
 from pymoe.graph.functions import Window
-from pymoe.graph.placement import whole_lines
 from pymoe.graph.values import Graph, Op
 
 CACHE_TYPES = ("i16", "f16", "q8_0")

@@ -9,9 +9,6 @@ from typing import Any
 from pymoe.engine.layout import CacheLayout
 from pymoe.engine.placement import ExpertPlacement, MappedExperts
 from pymoe.engine.runner import Runner
-from pymoe.engine.schedule import Schedule
-from pymoe.engine.schedule_file import SCHEDULE_KEY, TRAINED_KEY, parse_document
-from pymoe.engine.schedule_rules import ScheduleRules
 from pymoe.engine.threads import workers
 from pymoe.errors import InputError, ModelError, ScheduleError
 from pymoe.files.config import Config
@@ -20,6 +17,9 @@ from pymoe.files.model_file import ModelFile
 from pymoe.files.overrides import checked_overrides
 from pymoe.graph.values import Graph
 from pymoe.models import assemble
+from pymoe.schedules.file import SCHEDULE_KEY, TRAINED_KEY, parse_document
+from pymoe.schedules.rules import ScheduleRules
+from pymoe.schedules.schedule import Schedule
 from pymoe.text.template import ChatTemplate
 from pymoe.text.tokenizer import Tokenizer
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pymoe.engine.schedule import Schedule
 from pymoe.graph.values import Mixture
+from pymoe.schedules.schedule import Schedule
 
 # pm_policy in csrc/plan.h.
 _RECORD = np.dtype(

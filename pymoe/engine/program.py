@@ -9,8 +9,8 @@ from pymoe._kernels import Kernels
 from pymoe.engine.layout import CacheLayout
 from pymoe.engine.threads import Workers
 from pymoe.errors import ModelError
+from pymoe.graph.allocation import CACHE_LINE, place, whole_lines
 from pymoe.graph.matrix import Matrix
-from pymoe.graph.placement import CACHE_LINE, place, whole_lines
 from pymoe.graph.stages import plan_stages
 from pymoe.graph.values import WIDE_KINDS, Op, Value
 from pymoe.system import reserve

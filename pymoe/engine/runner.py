@@ -12,11 +12,11 @@ from pymoe.engine.layout import CacheLayout
 from pymoe.engine.placement import ExpertPlacement, Work
 from pymoe.engine.policy import Policy
 from pymoe.engine.program import Program, address
-from pymoe.engine.schedule import Schedule
 from pymoe.engine.threads import Guard, Workers
 from pymoe.errors import InputError
 from pymoe.graph.values import Value
 from pymoe.kernels import chosen_kernels
+from pymoe.schedules.schedule import Schedule
 
 #: Beyond this, a prompt gains little more from sharing each read of the weights.
 BATCH_TOKENS = 512

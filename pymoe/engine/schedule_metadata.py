@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from pymoe.engine.loaded import Engine
-from pymoe.engine.schedule import Schedule
-from pymoe.engine.schedule_file import SCHEDULE_KEY, TRAINED_KEY, to_document
 from pymoe.errors import ScheduleError
+from pymoe.schedules.file import SCHEDULE_KEY, TRAINED_KEY, to_document
+from pymoe.schedules.schedule import Schedule
 
 
 def schedule_metadata(engine: Engine, schedule: Schedule) -> dict[str, Any]:

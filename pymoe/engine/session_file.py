@@ -20,9 +20,9 @@ from pymoe.engine.cache import Context
 from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
 from pymoe.engine.loaded import Engine
 from pymoe.engine.page_rows import layer_views
-from pymoe.engine.schedule_file import parse_document, to_document
 from pymoe.errors import ContextError, InputError
 from pymoe.files.atomic import write_whole
+from pymoe.schedules.file import parse_document, to_document
 
 MAGIC, VERSION = b"pymoe session\n\0\0", 1
 _START = struct.Struct(f"<{len(MAGIC)}sII")

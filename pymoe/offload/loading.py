@@ -9,7 +9,6 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from pymoe.engine.policy import Policy
-from pymoe.engine.schedule_rules import ExpertLayers
 from pymoe.engine.threads import workers
 from pymoe.errors import ModelError, PymoeError
 from pymoe.offload.blocks import fit, moe_blocks
@@ -17,6 +16,7 @@ from pymoe.offload.compute import LayerExperts
 from pymoe.offload.module import Experts
 from pymoe.offload.storage import checked_type
 from pymoe.offload.weights import CheckpointExperts
+from pymoe.schedules.rules import ExpertLayers
 from pymoe.sources import Source
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")

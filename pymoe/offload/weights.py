@@ -11,8 +11,6 @@ import numpy as np
 
 from pymoe.convert.checkpoint import Checkpoint
 from pymoe.convert.weight import F32, Weight
-from pymoe.engine.schedule import Schedule
-from pymoe.engine.schedule_rules import ExpertLayers, ScheduleRules
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
 from pymoe.files.formats import Format, format_named
@@ -23,6 +21,8 @@ from pymoe.kernels import dequantize
 from pymoe.models import assemble
 from pymoe.offload.storage import stacked
 from pymoe.quantize import quantize
+from pymoe.schedules.rules import ExpertLayers, ScheduleRules
+from pymoe.schedules.schedule import Schedule
 
 _EXPERT_MATRIX = re.compile(r"blk\.([0-9]+)\.ffn_\w+_exps\.weight")
 _ROUTED = re.compile(r"blk\.[0-9]+\.ffn_(\w+_exps|(gate|up|down)\.[0-9]+)\.")

@@ -8,11 +8,11 @@ from functools import partial
 from pymoe.engine.cache import Context
 from pymoe.engine.loaded import Engine
 from pymoe.engine.runner import Piece, Runner, Taps
-from pymoe.engine.schedule import Schedule
 from pymoe.errors import ModelError, PymoeError
 from pymoe.parallel.group import Group
 from pymoe.parallel.orders import Open, Step, traits
 from pymoe.parallel.sharing import SharedExperts
+from pymoe.schedules.schedule import Schedule
 from pymoe.sources import resolve
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from pymoe._version import __version__
 from pymoe.engine.loaded import Engine
-from pymoe.engine.schedule import Schedule
 from pymoe.ops import isa
+from pymoe.schedules.schedule import Schedule
 
 
 class Open(NamedTuple):

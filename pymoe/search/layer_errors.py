@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymoe.engine.runner import Runner, Taps
-from pymoe.engine.schedule import Schedule
 from pymoe.graph.values import Mixture
+from pymoe.schedules.schedule import Schedule
 from pymoe.search.replay import pick_outputs, ranking
 
 _TINY = 1e-30

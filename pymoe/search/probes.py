@@ -7,7 +7,7 @@ import numpy as np
 from pymoe.engine.placement import ExpertPlacement, Work
 from pymoe.engine.policy import Policy
 from pymoe.engine.runner import Piece, Runner
-from pymoe.engine.schedule import Schedule
+from pymoe.schedules.schedule import Schedule
 
 
 def probe_divergences(

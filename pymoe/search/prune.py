@@ -9,12 +9,12 @@ import numpy as np
 
 from pymoe.engine.loaded import Engine
 from pymoe.engine.runner import Runner, Taps
-from pymoe.engine.schedule import Schedule
 from pymoe.errors import InputError, ModelError
 from pymoe.files.model_file import Tensor
 from pymoe.files.writer import PendingTensor, write_gguf
 from pymoe.graph.values import Mixture
 from pymoe.models.llama4 import MAVERICK_EXPERTS
+from pymoe.schedules.schedule import Schedule
 from pymoe.search.replay import pick_outputs
 
 _BLOCK = re.compile(r"blk\.(?P<layer>[0-9]+)\.(?P<name>.*)", re.DOTALL)

@@ -8,8 +8,8 @@ import numpy as np
 
 from pymoe.engine.cache import Context
 from pymoe.engine.runner import Runner, Taps
-from pymoe.engine.schedule import Schedule
 from pymoe.errors import InputError
+from pymoe.schedules.schedule import Schedule
 from pymoe.text.tokenizer import Tokenizer
 
 #: The shortest chunk that scores a token with some context before it.

@@ -6,9 +6,9 @@ from pymoe import _runtime
 from pymoe.engine.policy import Policy
 from pymoe.engine.program import Program, address
 from pymoe.engine.runner import Runner
-from pymoe.engine.schedule import Schedule
 from pymoe.graph.functions import FeedForward
 from pymoe.graph.values import Graph, Mixture
+from pymoe.schedules.schedule import Schedule
 
 
 def ranking(runner: Runner, mixture: Mixture, logits: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:

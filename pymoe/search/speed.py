@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from pymoe.engine.runner import Runner
-from pymoe.engine.schedule import Schedule
+from pymoe.schedules.schedule import Schedule
 
 _DECODED, _BURST = 32, 8
 

@@ -12,9 +12,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from pymoe.engine.loaded import Engine
-from pymoe.engine.schedule import Schedule
 from pymoe.errors import InputError
 from pymoe.progress import progress_bar
+from pymoe.schedules.schedule import Schedule
 from pymoe.search.calibration import spread
 from pymoe.search.frontier import Choice, Frontier
 from pymoe.search.layer_errors import Picks, joined, survey

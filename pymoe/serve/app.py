@@ -17,7 +17,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from pymoe.engine.scheduler import Scheduler
+from pymoe.batching.scheduler import Scheduler
 from pymoe.serve.answers import Answer
 from pymoe.serve.bodies import ChatBody, CompletionBody, DetokenizeBody, Kind, TokenizeBody, parse_body
 from pymoe.serve.delivery import Delivery, error_response, json_response

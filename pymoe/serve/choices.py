@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, ClassVar
 
-from pymoe.engine.job import Job, Odds, Token
+from pymoe.batching.job import Job, Odds, Token
 from pymoe.text.replies import Delta, ReplyParser
 from pymoe.text.stops import StopStrings
 from pymoe.text.tokenizer import Tokenizer

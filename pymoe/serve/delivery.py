@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pymoe.engine.scheduler import Scheduler
+from pymoe.batching.scheduler import Scheduler
 from pymoe.serve.answers import Answer
 from pymoe.serve.failures import failure
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from pymoe.engine.scheduler import BusyError
+from pymoe.batching.scheduler import BusyError
 from pymoe.errors import ContextError, InputError, PymoeError
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pymoe.engine.scheduler import Scheduler
+from pymoe.batching.scheduler import Scheduler
 
 
 class Metrics(Collector):

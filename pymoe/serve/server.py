@@ -8,7 +8,7 @@ from types import FrameType
 
 import uvicorn
 
-from pymoe.engine.scheduler import Scheduler
+from pymoe.batching.scheduler import Scheduler
 from pymoe.errors import InputError
 from pymoe.serve.app import App
 from pymoe.serve.service import Service

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from typing import Any
 
+from pymoe.batching.job import Job
 from pymoe.engine.generation import Generation
-from pymoe.engine.job import Job
 from pymoe.engine.sampler import Sampling
-from pymoe.engine.schedule import Schedule
-from pymoe.engine.schedule_syntax import format_counts, parse_counts
 from pymoe.errors import InputError, ScheduleError
 from pymoe.model import Model
+from pymoe.schedules.schedule import Schedule
+from pymoe.schedules.syntax import format_counts, parse_counts
 from pymoe.serve.answers import Answer
 from pymoe.serve.bodies import MAX_CHOICES, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from pymoe.serve.choices import ChatChoice, Choice, TextChoice

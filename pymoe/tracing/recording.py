@@ -8,9 +8,9 @@ import numpy as np
 from pymoe.engine.generation import Generation
 from pymoe.engine.loaded import Engine
 from pymoe.engine.runner import Taps
-from pymoe.engine.schedule import Schedule
 from pymoe.errors import InputError, ModelError
 from pymoe.graph.values import Mixture
+from pymoe.schedules.schedule import Schedule
 from pymoe.tracing.trace import Trace
 
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pymoe
+from pymoe.batching.job import Job
+from pymoe.batching.prefixes import PrefixCache, default_cache_bytes
+from pymoe.batching.scheduler import BusyError, Scheduler
 from pymoe.engine.generation import Generation
-from pymoe.engine.job import Job
-from pymoe.engine.prefixes import PrefixCache, default_cache_bytes
 from pymoe.engine.sampler import Sampling
-from pymoe.engine.scheduler import BusyError, Scheduler
 
 # Full attention, sliding windows, chunks, latent attention, the delta rule and Mamba.
 KINDS = ["qwen3moe", "gemma4-moe", "llama4", "deepseek3", "qwen35moe", "nemotron-puzzle"]
@@ -119,7 +119,7 @@ def test_the_cache_keeps_to_its_bytes_and_drops_the_least_recently_used():
 def test_the_default_cache_leaves_room_for_the_weights(monkeypatch):
     engine = PLAIN._engine()
     weights = sum(tensor.nbytes for tensor in engine.file.tensors.values())
-    monkeypatch.setattr("pymoe.engine.prefixes.available_memory", lambda: 3 * weights)
+    monkeypatch.setattr("pymoe.batching.prefixes.available_memory", lambda: 3 * weights)
     assert default_cache_bytes(engine) == weights // 2
 
 

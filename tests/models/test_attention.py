@@ -11,12 +11,12 @@ from gguf import quants
 from pymoe.engine.layout import CACHE_TYPES, CacheLayout
 from pymoe.engine.placement import ExpertPlacement
 from pymoe.engine.runner import Runner
-from pymoe.engine.schedule import Schedule
 from pymoe.engine.threads import workers
 from pymoe.files.formats import format_named
 from pymoe.graph.functions import Window, attend, remember
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
+from pymoe.schedules.schedule import Schedule
 
 TOKENS = 800
 # heads, key heads, key width, value width

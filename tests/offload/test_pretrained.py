@@ -8,9 +8,9 @@ import pytest
 from golden_models import MOE_CASES, THRESHOLD, distance, expected, model_path
 
 import pymoe
-from pymoe.engine.schedule_file import write_schedule
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import rewrite
+from pymoe.schedules.file import write_schedule
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")

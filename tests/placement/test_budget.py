@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pymoe
+from pymoe.budget.division import Footprint, format_size, parse_size
+from pymoe.budget.slots import ABSENT, Slots
 from pymoe.cli.main import main
-from pymoe.engine.budget import Footprint, format_size, parse_size
 from pymoe.engine.runner import Piece, Taps
-from pymoe.engine.slots import ABSENT, Slots
 from pymoe.files.model_file import ModelFile
 from pymoe.files.reader import Reader
 from pymoe.files.writer import write_gguf
@@ -97,7 +97,7 @@ def test_a_prompt_reads_each_expert_once_and_a_large_cache_never_again():
 
 
 def test_embedding_rows_are_forgotten_and_read_again(monkeypatch):
-    monkeypatch.setattr("pymoe.engine.streaming._TABLE_BYTES", 10_000)
+    monkeypatch.setattr("pymoe.budget.streaming._TABLE_BYTES", 10_000)
     model = pymoe.load(model_path("qwen3moe"), memory_budget="1G")
     assert np.array_equal(decode(model, IDS[:8] * 2), pymoe.load(model_path("qwen3moe")).logits(IDS[:8] * 2))
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pymoe
 from pymoe.engine.runner import Piece, Taps
-from pymoe.engine.schedule_file import write_schedule
+from pymoe.schedules.file import write_schedule
 
 
 def route(mixture, logits, schedule, position):

@@ -7,7 +7,7 @@ from pathlib import Path
 from golden_models import model_path
 
 import pymoe
-from pymoe.engine.schedule import Schedule
+from pymoe.schedules.schedule import Schedule
 
 PAGE = Path(__file__).parents[2] / "docs" / "schedules.md"
 VERSION_1 = {

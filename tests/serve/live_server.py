@@ -10,9 +10,9 @@ import httpx
 from golden_models import model_path
 
 import pymoe
-from pymoe.engine.prefixes import PrefixCache
+from pymoe.batching.prefixes import PrefixCache
+from pymoe.batching.scheduler import Scheduler
 from pymoe.engine.sampler import Sampler
-from pymoe.engine.scheduler import Scheduler
 from pymoe.serve.server import Server, listen
 from pymoe.serve.service import Service
 

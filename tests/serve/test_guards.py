@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from live_server import CHAT, COMPLETIONS, ENDLESS, HELLO, events, serving, wait_until
 
-from pymoe.engine.job import Job
+from pymoe.batching.job import Job
 from pymoe.serve import guards
 from pymoe.serve.bodies import ChatBody, CompletionBody
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Real
 
 from pymoe import system
-from pymoe.engine.budget import Footprint, parse_size
+from pymoe.budget.division import Footprint, parse_size
 from pymoe.engine.placement import FITTING_SHARE, ExpertPlacement, MappedExperts
 from pymoe.errors import InputError
 from pymoe.files.model_file import ModelFile
@@ -36,7 +36,7 @@ def placement_for(memory_budget: int | str | None, margin: float) -> Callable[[M
         footprint = Footprint(file, graph)
         if (budget := budget_for(footprint, memory_budget)) is None:
             return MappedExperts(file, graph)
-        from pymoe.engine.streaming import StreamedExperts
+        from pymoe.budget.streaming import StreamedExperts
 
         return StreamedExperts(file, graph, footprint, footprint.divide(budget), margin)
 

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from pymoe.engine.schedule import Schedule
-from pymoe.engine.schedule_file import read_schedule
-from pymoe.engine.schedule_syntax import parse_counts
 from pymoe.errors import ScheduleError
 from pymoe.graph.values import Mixture
+from pymoe.schedules.file import read_schedule
+from pymoe.schedules.schedule import Schedule
+from pymoe.schedules.syntax import parse_counts
 
 Entry = TypeVar("Entry")
 ExpertLayers: TypeAlias = int | str | os.PathLike[str] | Sequence[int] | np.ndarray

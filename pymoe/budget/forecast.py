@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from pymoe import system
-from pymoe.engine.budget import Division, Footprint, slot_bytes
-from pymoe.engine.streaming import READERS
+from pymoe.budget.division import Division, Footprint, slot_bytes
+from pymoe.budget.streaming import READERS
 from pymoe.files.model_file import ModelFile
 from pymoe.files.reader import Reader
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymoe.engine.job import Job
-from pymoe.engine.prefixes import PrefixCache
+from pymoe.batching.job import Job
+from pymoe.batching.prefixes import PrefixCache
 from pymoe.engine.runner import Piece, Runner
 from pymoe.errors import InputError, PymoeError
 

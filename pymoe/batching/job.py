@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pymoe.engine.generation import Generation
-from pymoe.engine.schedule import Schedule
 from pymoe.errors import ModelError
+from pymoe.schedules.schedule import Schedule
 from pymoe.text.grammars import Grammar
 
 

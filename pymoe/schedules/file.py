@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pymoe.engine.schedule import Schedule
 from pymoe.errors import ScheduleError
 from pymoe.files.atomic import write_whole
 from pymoe.files.text import read_text
+from pymoe.schedules.schedule import Schedule
 
 VERSION = 1
 MAX_FILE_BYTES = 16 << 20

@@ -10,10 +10,10 @@ from itertools import accumulate
 import numpy as np
 
 from pymoe import system
-from pymoe.engine.budget import Division, Footprint, extent_of, matrix_room, slot_bytes
+from pymoe.budget.division import Division, Footprint, extent_of, matrix_room, slot_bytes
+from pymoe.budget.slots import ABSENT, Slots
 from pymoe.engine.placement import ExpertPlacement, ExpertReads, Work
 from pymoe.engine.policy import Policy
-from pymoe.engine.slots import ABSENT, Slots
 from pymoe.files.model_file import ModelFile, Tensor
 from pymoe.files.reader import SECTOR, Extent, Reader
 from pymoe.graph.matrix import Matrix

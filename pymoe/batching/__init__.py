@@ -1,0 +1,1 @@
+"""Many replies at once: the scheduler, its jobs, and the cache of prefixes."""

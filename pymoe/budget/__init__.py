@@ -1,0 +1,1 @@
+"""Models larger than memory: experts that stream from the disk."""

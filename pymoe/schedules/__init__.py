@@ -1,0 +1,1 @@
+"""Schedules: what they hold, how they are written and stored, and whether one fits a model."""
