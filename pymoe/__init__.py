@@ -41,7 +41,7 @@ _HOMES = {
     "Completion": "engine.generation",
     "Model": "model",
     "Reply": "text.replies",
-    "Schedule": "engine.schedule",
+    "Schedule": "schedules.schedule",
     "Session": "session",
     "ToolCall": "text.replies",
     "Trace": "tracing.trace",

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from golden_models import model_path
 
+import pymoe
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -44,6 +46,10 @@ def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
     assert page.name in PAGES[0].read_text("utf-8") or page == PAGES[0]
+
+
+def test_every_public_name_is_there():
+    assert all(getattr(pymoe, name) for name in pymoe.__all__)
 
 
 def imported_parts(source):
