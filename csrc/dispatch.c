@@ -5,6 +5,7 @@
 
 #include "kernels.h"
 
+// clang-format off
 #define KERNEL_FILES(each, isa)                                                                                        \
     each(isa, floats, pm_format, kernels->formats)                                                                     \
     each(isa, small_blocks, pm_format, kernels->formats)                                                               \
@@ -17,6 +18,7 @@
     each(isa, attention, pm_attention_kernels, &kernels->attention)                                                    \
     each(isa, cache, pm_attention_kernels, &kernels->attention)                                                        \
     each(isa, recurrent, pm_recurrent_kernels, &kernels->recurrent)
+// clang-format on
 
 static bool has_scalar(void) { return true; }
 
@@ -26,7 +28,8 @@ static bool has_scalar(void) { return true; }
 /* The compiler's checks also ask whether the system saves the registers. */
 static bool has_avx2(void) {
     unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
+           (c & bit_F16C);
 }
 
 static bool has_avx2_vnni(void) {

@@ -29,19 +29,55 @@ typedef struct {
 /* Operands are named in each op's file under ops/. */
 typedef enum {
     /* Row ops see one token. A chain of them runs while the row is in the first-level cache. */
-    PM_EMBED, PM_NORM, PM_ADD, PM_MULTIPLY, PM_SCALE, PM_APPLY, PM_JOIN, PM_QUANTIZE,
-    PM_ANGLES, PM_ROPE, PM_TEMPERATURE, PM_ROUTE, PM_STORE,
+    PM_EMBED,
+    PM_NORM,
+    PM_ADD,
+    PM_MULTIPLY,
+    PM_SCALE,
+    PM_APPLY,
+    PM_JOIN,
+    PM_QUANTIZE,
+    PM_ANGLES,
+    PM_ROPE,
+    PM_TEMPERATURE,
+    PM_ROUTE,
+    PM_STORE,
     /* Wide ops are cut into items for the threads. */
-    PM_MATMUL, PM_GLU, PM_DOWN, PM_ATTEND, PM_CONV, PM_SCAN,
+    PM_MATMUL,
+    PM_GLU,
+    PM_DOWN,
+    PM_ATTEND,
+    PM_CONV,
+    PM_SCAN,
 } pm_op_kind;
 
-typedef struct { float divisor, epsilon; } pm_norm_options;
-typedef struct { int first_width; } pm_join_options;
-typedef struct { pm_function function; } pm_apply_options;
-typedef struct { int start, pairs; bool adjacent; float magnitude; } pm_rope_options;
-typedef struct { float strength, length; int shift; bool power; } pm_temperature_options;
-typedef struct { float cap; } pm_matmul_options;
-typedef struct { pm_activation activation; float limit; bool quantized, weights_input; } pm_expert_options;
+typedef struct {
+    float divisor, epsilon;
+} pm_norm_options;
+typedef struct {
+    int first_width;
+} pm_join_options;
+typedef struct {
+    pm_function function;
+} pm_apply_options;
+typedef struct {
+    int start, pairs;
+    bool adjacent;
+    float magnitude;
+} pm_rope_options;
+typedef struct {
+    float strength, length;
+    int shift;
+    bool power;
+} pm_temperature_options;
+typedef struct {
+    float cap;
+} pm_matmul_options;
+typedef struct {
+    pm_activation activation;
+    float limit;
+    bool quantized, weights_input;
+} pm_expert_options;
 
 typedef struct {
     int trained, groups, groups_used;
@@ -98,8 +134,9 @@ typedef struct {
     int32_t count, rescale;
     float floor, gain;
     const float *preference; /* [experts] or NULL: added to the ranking; minus infinity removes the expert */
-    const float *sizes;      /* [experts][2] or NULL: a and b, where an expert's output is about exp(a + b * ln weight) long */
-    int64_t spared;          /* positions below this one route as the model was trained to */
+    const float
+        *sizes;     /* [experts][2] or NULL: a and b, where an expert's output is about exp(a + b * ln weight) long */
+    int64_t spared; /* positions below this one route as the model was trained to */
 } pm_policy;
 
 typedef struct {

@@ -90,7 +90,8 @@ static int drain(pm_pool *pool, int thread, int owner) {
         if (begin >= end) return done;
         const bool own = owner == thread;
         const uint64_t rest = own ? seen + 1 : seen - (1ull << 32);
-        if (!atomic_compare_exchange_weak_explicit(range, &seen, rest, memory_order_acquire, memory_order_relaxed)) continue;
+        if (!atomic_compare_exchange_weak_explicit(range, &seen, rest, memory_order_acquire, memory_order_relaxed))
+            continue;
         const int next = end - begin == 1 ? PM_NO_ITEM : own ? begin + 1 : end - 2;
         pool->job.run(pool->job.context, thread, own ? begin : end - 1, next);
         done++;

@@ -8,14 +8,30 @@ enum {
 };
 
 static const pm_op_class *const classes[] = {
-    [PM_EMBED] = &pm_embed, [PM_NORM] = &pm_norm, [PM_ADD] = &pm_add, [PM_MULTIPLY] = &pm_multiply,
-    [PM_SCALE] = &pm_scale, [PM_APPLY] = &pm_apply, [PM_JOIN] = &pm_join, [PM_QUANTIZE] = &pm_quantize,
-    [PM_ANGLES] = &pm_angles, [PM_ROPE] = &pm_rope, [PM_TEMPERATURE] = &pm_temperature, [PM_ROUTE] = &pm_route,
-    [PM_STORE] = &pm_store, [PM_MATMUL] = &pm_matmul, [PM_GLU] = &pm_glu, [PM_DOWN] = &pm_down,
-    [PM_ATTEND] = &pm_attend, [PM_CONV] = &pm_conv, [PM_SCAN] = &pm_scan,
+    [PM_EMBED] = &pm_embed,
+    [PM_NORM] = &pm_norm,
+    [PM_ADD] = &pm_add,
+    [PM_MULTIPLY] = &pm_multiply,
+    [PM_SCALE] = &pm_scale,
+    [PM_APPLY] = &pm_apply,
+    [PM_JOIN] = &pm_join,
+    [PM_QUANTIZE] = &pm_quantize,
+    [PM_ANGLES] = &pm_angles,
+    [PM_ROPE] = &pm_rope,
+    [PM_TEMPERATURE] = &pm_temperature,
+    [PM_ROUTE] = &pm_route,
+    [PM_STORE] = &pm_store,
+    [PM_MATMUL] = &pm_matmul,
+    [PM_GLU] = &pm_glu,
+    [PM_DOWN] = &pm_down,
+    [PM_ATTEND] = &pm_attend,
+    [PM_CONV] = &pm_conv,
+    [PM_SCAN] = &pm_scan,
 };
 
-size_t pm_op_workspace(const pm_op *op, int capacity) { return classes[op->kind]->workspace ? classes[op->kind]->workspace(op, capacity) : 0; }
+size_t pm_op_workspace(const pm_op *op, int capacity) {
+    return classes[op->kind]->workspace ? classes[op->kind]->workspace(op, capacity) : 0;
+}
 size_t pm_op_scratch(const pm_op *op) { return classes[op->kind]->scratch ? classes[op->kind]->scratch(op) : 0; }
 
 /* The head of a thread's room. */
@@ -37,7 +53,9 @@ typedef struct {
     atomic_int bad_router;
 } walk;
 
-static seat *seat_of(const pm_program *program, int thread) { return (seat *)(program->rooms + (size_t)thread * program->room_bytes); }
+static seat *seat_of(const pm_program *program, int thread) {
+    return (seat *)(program->rooms + (size_t)thread * program->room_bytes);
+}
 
 static void run_chain(const walk *w, const pm_worker *worker, int item) {
     for (int i = item * w->item_tokens; i < min_int((item + 1) * w->item_tokens, w->chain_size); i++) {
@@ -113,8 +131,12 @@ pm_progress pm_run(const pm_program *program, pm_pool *pool, const pm_step *step
     for (int thread = 0; thread < program->threads; thread++) {
         seat *theirs = seat_of(program, thread);
         char *locals = (char *)theirs + PM_ROOM_HEAD;
-        *theirs = (seat){.worker = {program->kernels, step, {0, (uintptr_t)program->arena, (uintptr_t)locals, (uintptr_t)step->output},
-                                    locals + program->local_bytes, program->threads, &w.bad_router}};
+        *theirs = (seat){.worker = {program->kernels,
+                                    step,
+                                    {0, (uintptr_t)program->arena, (uintptr_t)locals, (uintptr_t)step->output},
+                                    locals + program->local_bytes,
+                                    program->threads,
+                                    &w.bad_router}};
     }
     pm_pool_run(pool, (pm_job){&w, advance, run_item});
     return (pm_progress){w.next_stage, atomic_load(&w.bad_router)};

@@ -7,7 +7,7 @@
 enum {
     PAIR_TILES = PAIR_VECTORS * LANES / PM_TILE,
     SPAN_VECTORS = PM_SPAN / LANES,
-    PASS_QUERIES = 8,
+    PASS_QUERIES = 8,   /* their scores, 8 KB, stay in the first-level cache from pass to pass */
     SOFTMAX_DEGREE = 4, /* probabilities are rounded to 15 bits anyway */
 };
 
@@ -20,7 +20,8 @@ typedef struct {
     uintptr_t ahead; /* fetched at the rate that tiles are read; or 0 */
 } pair_product;
 
-INLINE void multiply_pair_tile(const pair_product *p, int tile, int query, int vectors, int queries, uintptr_t ahead, size_t pace) {
+INLINE void multiply_pair_tile(const pair_product *p, int tile, int query, int vectors, int queries, uintptr_t ahead,
+                               size_t pace) {
     pair_sums sums[PAIR_QUERIES][PAIR_VECTORS] = {0};
     const char *tiles = p->tiles + (size_t)tile * p->tile_stride, *rows = p->rows + (size_t)query * p->row_stride;
     const size_t tile_stride = p->tile_stride, row_stride = p->row_stride;

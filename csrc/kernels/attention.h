@@ -39,7 +39,9 @@ typedef struct {
 static inline int pm_padded(int width) { return (width + 31) / 32 * 32; }
 
 static inline size_t pm_cache_row_bytes(pm_cache_type type, int width) {
-    return (size_t)(type == PM_CACHE_KEYS ? 0 : type == PM_CACHE_Q8_0 ? pm_padded(width) / 32 * 34 : pm_padded(width) * 2);
+    return (size_t)(type == PM_CACHE_KEYS   ? 0
+                    : type == PM_CACHE_Q8_0 ? pm_padded(width) / 32 * 34
+                                            : pm_padded(width) * 2);
 }
 
 static inline size_t pm_key_bytes(const pm_cache_shape *shape) {

@@ -6,11 +6,14 @@
 
 /* Scales stop here, so that a row of zeros has a finite inverse. A NaN stays. */
 INLINE float usable(float scale) { return scale < 1e-30f ? 1e-30f : scale; }
-INLINE vf load_padded(const float *row, int at, int width) { return at < width ? load_some(row + at, width - at) : (vf){0}; }
+INLINE vf load_padded(const float *row, int at, int width) {
+    return at < width ? load_some(row + at, width - at) : (vf){0};
+}
 
 static float key_scale(const float *key, int width) {
     vf squares = {0};
-    for (int at = 0; at < width; at += LANES) squares = fused(load_padded(key, at, width), load_padded(key, at, width), squares);
+    for (int at = 0; at < width; at += LANES)
+        squares = fused(load_padded(key, at, width), load_padded(key, at, width), squares);
     return usable(sqrtf(sum_lanes(squares)) * (1.0f / 32700));
 }
 
@@ -22,7 +25,8 @@ static float largest_magnitude(const float *row, int width) {
 
 static void round_row(const float *row, int width, float scale, int16_t *codes) {
     const float inverse = 1.0f / scale;
-    for (int at = 0; at < pm_padded(width); at += LANES) store_i16(codes + at, nearest(load_padded(row, at, width) * inverse));
+    for (int at = 0; at < pm_padded(width); at += LANES)
+        store_i16(codes + at, nearest(load_padded(row, at, width) * inverse));
 }
 
 static float encode(const float *query, int width, int16_t *codes) {
@@ -56,7 +60,8 @@ static void store_row(const float *row, int width, pm_cache_type type, uint8_t *
     }
 }
 
-static void store_position(const pm_cache_shape *shape, pm_span *span, int position, const float *key, const float *value) {
+static void store_position(const pm_cache_shape *shape, pm_span *span, int position, const float *key,
+                           const float *value) {
     int16_t codes[PM_HEAD_LIMIT];
     float rounded[PM_HEAD_LIMIT];
     const int key_width = shape->key_width, value_width = shape->value_width;
@@ -65,21 +70,23 @@ static void store_position(const pm_cache_shape *shape, pm_span *span, int posit
         uint8_t *lane = span->keys + (position / PM_TILE * pm_padded(key_width) / 2 * PM_TILE + position % PM_TILE) * 4;
         for (int at = 0; at < key_width; at += 2) memcpy(lane + at * 2 * PM_TILE, codes + at, 4);
     } else {
-        store_row(key, key_width, shape->key_type, span->keys + (size_t)position * pm_cache_row_bytes(shape->key_type, key_width), rounded);
+        store_row(key, key_width, shape->key_type,
+                  span->keys + (size_t)position * pm_cache_row_bytes(shape->key_type, key_width), rounded);
         span->key_scales[position] = key_scale(rounded, key_width);
     }
 
     uint8_t *values = span->keys + pm_key_bytes(shape);
     if (shape->value_type == PM_CACHE_F16 || shape->value_type == PM_CACHE_Q8_0)
-        store_row(value, value_width, shape->value_type, values + (size_t)position * pm_cache_row_bytes(shape->value_type, value_width), rounded);
-    const float scale = usable(largest_magnitude(shape->value_type == PM_CACHE_I16 ? value : rounded, value_width) / 8191);
+        store_row(value, value_width, shape->value_type,
+                  values + (size_t)position * pm_cache_row_bytes(shape->value_type, value_width), rounded);
+    const float scale =
+        usable(largest_magnitude(shape->value_type == PM_CACHE_I16 ? value : rounded, value_width) / 8191);
     span->value_scales[position] = scale;
     if (shape->value_type != PM_CACHE_I16) return;
     /* One half of each pair, by 16-bit stores: another thread may be writing the other half. */
     round_row(value, value_width, scale, codes);
     int16_t *half = (int16_t *)values + position / 2 * 2 * PM_TILE + position % 2;
-    for (int at = 0; at < value_width; at += PM_TILE)
-        UNROLLED for (int i = 0; i < PM_TILE; i++) ((volatile int16_t *)half)[at * PM_SPAN + 2 * i] = codes[at + i];
+    for (int at = 0; at < value_width; at += PM_TILE) UNROLLED for (int i = 0; i < PM_TILE; i++) ((volatile int16_t *)half)[at * PM_SPAN + 2 * i] = codes[at + i];
 }
 
 INLINE void tile_keys(const pm_span *span, pm_cache_type type, int key_width, int first, int last, uint8_t *tiles) {

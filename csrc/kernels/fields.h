@@ -35,7 +35,8 @@ INLINE vu repeat_byte(vu words, int byte) {
     return shuffle_bytes(words, (vu)(lane_numbers() & 3) * EACH_BYTE(4) + EACH_BYTE((unsigned)byte));
 }
 
-/* Replace 4-bit codes by their entries in a table of 16 bytes. */
-INLINE void look_up(vu codes[8], const void *table) {
-    UNROLLED for (int j = 0; j < 8; j++) codes[j] = shuffle_bytes(repeat_table(table), codes[j]);
+/* Replace E2M1 nibbles by twice their values, plus 16. */
+INLINE void double_e2m1(vu codes[8]) {
+    static const uint8_t doubled[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+    UNROLLED for (int j = 0; j < 8; j++) codes[j] = shuffle_bytes(repeat_table(doubled), codes[j]);
 }

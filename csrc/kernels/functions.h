@@ -7,8 +7,8 @@
 
 /* 2^whole * 2^fraction for |fraction| <= 1/2. The series stops at `degree`: 6 is good to 2e-7, 4 to 6e-5. */
 INLINE vf scaled_power(vi whole, vf fraction, int degree) {
-    static const float terms[] = {1.0f, 0.693147181f, 0.240226507f, 0.0555041087f, 0.00961812911f, 0.00133335581f,
-                                  0.000154035304f};
+    static const float terms[] = {1.0f,           0.693147181f,   0.240226507f,   0.0555041087f,
+                                  0.00961812911f, 0.00133335581f, 0.000154035304f};
     vf power = splat(terms[degree]);
     UNROLLED for (int i = degree - 1; i >= 0; i--) power = fused(power, fraction, splat(terms[i]));
     return power * (vf)(((vu)whole + 127) << 23);

@@ -40,16 +40,15 @@ INLINE vf half_of_e4m3(vu words, int byte) {
     return low_halves((bits & 0x7f & (vu)(bits != 0x7f)) << 7) * 128.0f;
 }
 
-/* Four E4M3 scales, then for each 8 bytes of E2M1 nibbles, low ones first. The table holds twice their values, plus 16. */
+/* Four E4M3 scales, then for each 8 bytes of E2M1 nibbles, low ones first. */
 INLINE void unpack_nvfp4(const uint8_t *block, size_t stride, code_sink *sink) {
-    static const uint8_t doubled[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
     vu head[4], packed[4];
     load_rows(block, stride, head);
     UNROLLED for (int g = 0; g < 2; g++) {
         load_rows(block + 4 + 16 * g, stride, packed);
         code_group group = {.scale = {half_of_e4m3(head[0], 2 * g), half_of_e4m3(head[0], 2 * g + 1)}};
         UNROLLED for (int j = 0; j < 8; j++) group.codes[j] = byte_bits(packed[j / 4 * 2 + j % 2], j / 2 % 2 * 4, 4, 0);
-        look_up(group.codes, doubled);
+        double_e2m1(group.codes);
         emit(sink, &group);
     }
 }

@@ -22,12 +22,12 @@ typedef struct {
 /* One panel of weights times some tokens. A token's result does not depend on the other tokens or rows.
  * Nothing outside the rows is read, and no alignment is assumed of them. */
 typedef struct {
-    const uint8_t *weights;    /* [rows][stride] */
-    const uint8_t *next[2];    /* like panels that follow, to prefetch; any address will do */
-    size_t *fetched;           /* how many bytes from `weights` on were prefetched; then, from `next[0]` on */
+    const uint8_t *weights; /* [rows][stride] */
+    const uint8_t *next[2]; /* like panels that follow, to prefetch; any address will do */
+    size_t *fetched;        /* how many bytes from `weights` on were prefetched; then, from `next[0]` on */
     size_t stride, row_bytes;
-    int rows;                  /* 1 to PM_PANEL_ROWS */
-    int columns;               /* whole blocks */
+    int rows;    /* 1 to PM_PANEL_ROWS */
+    int columns; /* whole blocks */
     int tokens;
     const void *const *inputs; /* per token: pm_block for integer formats, float for float formats */
     float *sums;               /* [tokens][PM_PANEL_ROWS]; entries past `rows` hold anything */

@@ -12,7 +12,7 @@ INLINE void recur_strip(const pm_recurrence *s, int column, int vectors) {
     if (s->corrects)
         for (int n = 0; n < s->key_width; n++) {
             const vf key = splat(s->key[n] * s->decay[n * s->decay_step]);
-            UNROLLED for (int v = 0; v < vectors; v++)
+    UNROLLED for (int v = 0; v < vectors; v++)
                 update[v] = fused(key, load(s->before + n * stride + column + v * LANES), update[v]);
         }
     UNROLLED for (int v = 0; v < vectors; v++)

@@ -10,10 +10,10 @@ typedef enum { PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP } pm_function;
 
 /* How an expert joins its gate g and its up projection u, given a limit c. */
 typedef enum {
-    PM_SWIGLU,        /* silu(g) * u; with c, min(silu(g), c) * clamp(u, c) */
-    PM_GEGLU,         /* gelu(g) * u */
-    PM_SHIFTED_GLU,   /* g' * sigmoid(1.702 g') * (clamp(u, c) + 1), with g' = min(g, c) */
-    PM_SQUARED_RELU,  /* max(u, 0)^2, with no gate */
+    PM_SWIGLU,       /* silu(g) * u; with c, min(silu(g), c) * clamp(u, c) */
+    PM_GEGLU,        /* gelu(g) * u */
+    PM_SHIFTED_GLU,  /* g' * sigmoid(1.702 g') * (clamp(u, c) + 1), with g' = min(g, c) */
+    PM_SQUARED_RELU, /* max(u, 0)^2, with no gate */
 } pm_activation;
 
 /* A panel's sums, standing for `sums * scale + bias`. */

@@ -62,15 +62,14 @@ INLINE void unpack_q8_0(const uint8_t *block, size_t stride, code_sink *sink) {
 }
 LANE_FORMAT(q8_0, .block = 32, .block_bytes = 34, .bits = 8, .runs = 1)
 
-/* A byte e for the scale 2^(e - 127), then 16 bytes of E2M1 nibbles. The table holds twice their values, plus 16. */
+/* A byte e for the scale 2^(e - 127), then 16 bytes of E2M1 nibbles. */
 INLINE void unpack_mxfp4(const uint8_t *block, size_t stride, code_sink *sink) {
-    static const uint8_t doubled[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
     vu head[4];
     load_rows(block, stride, head);
     const vi exponent = (vi)(head[0] & 0xff);
     code_group group = {.scale = {choose(exponent < 2, (vf)((exponent + 1) << 21), (vf)((vu)(exponent - 1) << 23))}};
     load_nibbles(block + 1, stride, group.codes);
-    look_up(group.codes, doubled);
+    double_e2m1(group.codes);
     emit(sink, &group);
 }
 LANE_FORMAT(mxfp4, .block = 32, .block_bytes = 17, .bits = 5, .zero = 16, .runs = 1)

@@ -22,19 +22,20 @@ static pm_span *span_of(const pm_op *op, const pm_step *step, int token, int spa
 static void store(const pm_op *op, const pm_worker *worker, int token) {
     const int position = worker->step->positions[token];
     for (int head = 0; head < op->cache.kv_heads; head++)
-        worker->kernels->attention.store(&op->cache.shape, span_of(op, worker->step, token, position / PM_SPAN, head), position % PM_SPAN,
-                                         head_of(worker, &op->in[0], token, head), head_of(worker, &op->in[1], token, head));
+        worker->kernels->attention.store(&op->cache.shape, span_of(op, worker->step, token, position / PM_SPAN, head),
+                                         position % PM_SPAN, head_of(worker, &op->in[0], token, head),
+                                         head_of(worker, &op->in[1], token, head));
 }
 
 typedef struct {
-    int first, count;     /* in the op's scope */
-    int from, to;         /* the positions that any of its tokens sees */
-    int span, spans;      /* the spans that hold those */
-    int spans_before;     /* in earlier blocks */
+    int first, count; /* in the op's scope */
+    int from, to;     /* the positions that any of its tokens sees */
+    int span, spans;  /* the spans that hold those */
+    int spans_before; /* in earlier blocks */
 } block;
 
 typedef struct {
-    int blocks, spans;         /* spans of all blocks */
+    int blocks, spans; /* spans of all blocks */
     int bundles, bundle_heads;
     bool split;
     size_t partial_bytes; /* one span's softmaxes */
@@ -68,7 +69,8 @@ static int prepare(const pm_op *op, const pm_worker *worker) {
     for (int first = 0, count; first < size; first += count) {
         for (count = 1; count < block_tokens && first + count < size; count++)
             if (step->owners[scope[first + count]] != step->owners[scope[first]]) break;
-        const int from = first_seen(op, step->positions[scope[first]]), to = step->positions[scope[first + count - 1]] + 1;
+        const int from = first_seen(op, step->positions[scope[first]]),
+                  to = step->positions[scope[first + count - 1]] + 1;
         const int spans = pieces(to, PM_SPAN) - from / PM_SPAN;
         l->list[l->blocks++] = (block){first, count, from, to, from / PM_SPAN, spans, l->spans};
         l->spans += spans;
@@ -112,7 +114,9 @@ static share share_of(const pm_op *op, const pm_worker *worker, int item) {
 
 static const uint8_t *read_span(const pm_op *op, const pm_worker *worker, int item, int number) {
     const share mine = share_of(op, worker, item);
-    return number < mine.spans ? (const uint8_t *)span_of(op, worker->step, mine.token, mine.span + number, mine.kv_head) : NULL;
+    return number < mine.spans
+               ? (const uint8_t *)span_of(op, worker->step, mine.token, mine.span + number, mine.kv_head)
+               : NULL;
 }
 
 /* A thread's scratch, in this order. */
@@ -122,9 +126,12 @@ typedef struct {
 
 static room_sizes room_for(const pm_op *op) {
     const pm_cache_shape *shape = &op->cache.shape;
-    const size_t queries = (size_t)max_int(ITEM_QUERIES, group_size(op)), key_bytes = pm_cache_row_bytes(PM_CACHE_I16, shape->key_width);
-    return (room_sizes){pm_attend_scratch(shape->value_width), PM_SPAN * (key_bytes + pm_cache_row_bytes(PM_CACHE_I16, shape->value_width)),
-                        queries * pm_softmax_bytes(shape->value_width), queries * key_bytes, queries * sizeof(pm_query)};
+    const size_t queries = (size_t)max_int(ITEM_QUERIES, group_size(op)),
+                 key_bytes = pm_cache_row_bytes(PM_CACHE_I16, shape->key_width);
+    return (room_sizes){pm_attend_scratch(shape->value_width),
+                        PM_SPAN * (key_bytes + pm_cache_row_bytes(PM_CACHE_I16, shape->value_width)),
+                        queries * pm_softmax_bytes(shape->value_width), queries * key_bytes,
+                        queries * sizeof(pm_query)};
 }
 
 static size_t scratch(const pm_op *op) {
@@ -137,14 +144,16 @@ static pm_softmax *softmax_at(const pm_op *op, char *softmaxes, int query) {
 }
 
 /* Divide by the total, which a sink joins as a score with no value. */
-static void write_answers(const pm_op *op, const pm_worker *worker, const share *mine, int bundle_heads, char *softmaxes) {
+static void write_answers(const pm_op *op, const pm_worker *worker, const share *mine, int bundle_heads,
+                          char *softmaxes) {
     for (int q = 0; q < mine->block->count * bundle_heads; q++) {
         const int token = scope_of(op, worker->step)[mine->block->first + q / bundle_heads];
         const int head = mine->bundle * bundle_heads + q % bundle_heads;
         const pm_softmax *softmax = softmax_at(op, softmaxes, q);
         const float *sink = head_of(worker, &op->in[1], token, head);
         const float total = softmax->total + (sink ? exp2f(*sink * 1.44269504f - softmax->largest) : 0);
-        worker->kernels->rows.scale(softmax->weighted, 1 / total, head_of(worker, &op->out, token, head), op->cache.shape.value_width);
+        worker->kernels->rows.scale(softmax->weighted, 1 / total, head_of(worker, &op->out, token, head),
+                                    op->cache.shape.value_width);
     }
 }
 
@@ -162,27 +171,34 @@ static void attend(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
     char *tiles = (char *)worker->scratch + sizes.kernel, *softmaxes = tiles + sizes.tiles;
     int16_t *codes = (int16_t *)(softmaxes + sizes.softmaxes);
     pm_query *queries = (pm_query *)((char *)codes + sizes.codes);
-    char *partials = l->split ? l->partials + ((size_t)mine.bundle * l->spans + b->spans_before) * l->partial_bytes : NULL;
+    char *partials =
+        l->split ? l->partials + ((size_t)mine.bundle * l->spans + b->spans_before) * l->partial_bytes : NULL;
     if (l->split) softmaxes = partials + (size_t)(mine.span - b->span) * l->partial_bytes;
 
     memset(softmaxes, 0, (size_t)count * pm_softmax_bytes(shape->value_width));
     for (int q = 0; q < count; q++) {
         const int token = scope_of(op, step)[b->first + q / l->bundle_heads], position = step->positions[token];
         const float *query = head_of(worker, &op->in[0], token, mine.bundle * l->bundle_heads + q % l->bundle_heads);
-        const float scale = kernels->encode(query, shape->key_width, codes + q * code_width) * op->cache.scale * 1.44269504f;
+        const float scale =
+            kernels->encode(query, shape->key_width, codes + q * code_width) * op->cache.scale * 1.44269504f;
         queries[q] = (pm_query){scale, first_seen(op, position), position + 1};
         softmax_at(op, softmaxes, q)->largest = PM_NO_SCORE;
     }
 
     for (int span = mine.span; span < mine.span + mine.spans; span++) {
-        pm_attention work = {.shape = shape, .span = span_of(op, step, mine.token, span, mine.kv_head), .start = span * PM_SPAN,
+        pm_attention work = {.shape = shape,
+                             .span = span_of(op, step, mine.token, span, mine.kv_head),
+                             .start = span * PM_SPAN,
                              .scratch = worker->scratch};
         kernels->open(&work, max_int(b->from - work.start, 0), min_int(b->to - work.start, PM_SPAN), tiles);
-        work.next = span + 1 < mine.span + mine.spans ? (const void *)span_of(op, step, mine.token, span + 1, mine.kv_head)
-                                                      : ahead->next[0] ? (const void *)ahead->next[0] : work.span;
+        work.next = span + 1 < mine.span + mine.spans
+                        ? (const void *)span_of(op, step, mine.token, span + 1, mine.kv_head)
+                    : ahead->next[0] ? (const void *)ahead->next[0]
+                                     : work.span;
         for (int q = 0; q < count; q += PM_SPAN_QUERIES, work.next = NULL) {
             work.count = min_int(PM_SPAN_QUERIES, count - q);
-            work.queries = queries + q, work.codes = codes + q * code_width, work.softmaxes = (char *)softmax_at(op, softmaxes, q);
+            work.queries = queries + q, work.codes = codes + q * code_width,
+            work.softmaxes = (char *)softmax_at(op, softmaxes, q);
             kernels->attend(&work);
         }
     }
@@ -192,7 +208,8 @@ static void attend(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
         softmaxes = partials;
         for (int span = 1; span < b->spans; span++)
             for (int q = 0; q < count; q++)
-                kernels->fold(softmax_at(op, softmaxes, q), softmax_at(op, partials + (size_t)span * l->partial_bytes, q), shape->value_width);
+                kernels->fold(softmax_at(op, softmaxes, q),
+                              softmax_at(op, partials + (size_t)span * l->partial_bytes, q), shape->value_width);
     }
     write_answers(op, worker, &mine, l->bundle_heads, softmaxes);
 }

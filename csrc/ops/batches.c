@@ -2,8 +2,8 @@
 
 enum {
     INPUT_BYTES = 400000, /* a batch's inputs stay in the second-level cache beside two panels */
-    NARROW_ROWS = 4,
     FEWEST_TOKENS = 48,   /* but unpacking must stay a small part of the work */
+    NARROW_ROWS = 4,      /* one tile of float weights */
 };
 
 static size_t most_picks(const pm_op *op, int capacity) { return (size_t)capacity * (size_t)op->slots; }
@@ -57,9 +57,11 @@ batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_v
 
     batch_list *list = workspace_of(op, worker);
     /* A router is a few long rows of floats: in whole panels, most threads would get none. */
-    const bool narrow = floats && op->kind == PM_MATMUL && size < FEWEST_TOKENS && matrix->rows < 8 * PM_PANEL_ROWS * worker->threads;
+    const bool narrow =
+        floats && op->kind == PM_MATMUL && size < FEWEST_TOKENS && matrix->rows < 8 * PM_PANEL_ROWS * worker->threads;
     const int panel_rows = narrow ? NARROW_ROWS : PM_PANEL_ROWS;
-    *list = (batch_list){.panel_rows = panel_rows, .panels = pieces(matrix->rows, panel_rows), .batches = (batch *)(list + 1)};
+    *list = (batch_list){
+        .panel_rows = panel_rows, .panels = pieces(matrix->rows, panel_rows), .batches = (batch *)(list + 1)};
     if (op->slots == 0) {
         list->tokens = scope_of(op, worker->step);
         for (int slice = 0; slice < matrix->count; slice++) add_batches(list, slice, 0, size, most);
@@ -71,7 +73,8 @@ batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_v
     list->weights = (float *)(list->slots + most_picks(op, size));
     sort_picks(op, worker, routing, ends, tokens, list);
     for (int expert = 0, first = 0; expert < matrix->count; first = ends[expert++])
-        if (ends[expert] > first && matrix->slices[expert]) add_batches(list, expert, first, ends[expert] - first, most);
+        if (ends[expert] > first && matrix->slices[expert])
+            add_batches(list, expert, first, ends[expert] - first, most);
     return list;
 }
 

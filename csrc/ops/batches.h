@@ -1,4 +1,5 @@
-/* Cutting a matrix product into batches (one slice of the weights and the tokens that meet it), and those into items. */
+/* Cutting a matrix product into batches (one slice of the weights and the tokens that meet it), and those into items.
+ */
 #pragma once
 
 #include "ops/ops.h"

@@ -45,11 +45,21 @@ static inline void *head_of(const pm_worker *worker, const pm_value *value, int 
     return (void *)(worker->spaces[value->space] + value->offset + row * value->stride + (size_t)head * value->step);
 }
 
-static inline void *row_of(const pm_worker *worker, const pm_value *value, int token) { return head_of(worker, value, token, 0); }
-static inline void *workspace_of(const pm_op *op, const pm_worker *worker) { return (void *)(worker->spaces[PM_ARENA] + op->workspace); }
-static inline const pm_sequence *sequence_of(const pm_step *step, int token) { return step->sequences + step->owners[token]; }
+static inline void *row_of(const pm_worker *worker, const pm_value *value, int token) {
+    return head_of(worker, value, token, 0);
+}
+static inline void *workspace_of(const pm_op *op, const pm_worker *worker) {
+    return (void *)(worker->spaces[PM_ARENA] + op->workspace);
+}
+static inline const pm_sequence *sequence_of(const pm_step *step, int token) {
+    return step->sequences + step->owners[token];
+}
 static inline float *weights_of(const pm_routing *routing, int slots) { return (float *)(routing->ids + slots); }
 
 /* The tokens that an op runs for. */
-static inline int scope_size(const pm_op *op, const pm_step *step) { return op->tail ? step->wanted_count : step->tokens; }
-static inline const int32_t *scope_of(const pm_op *op, const pm_step *step) { return op->tail ? step->wanted : step->everyone; }
+static inline int scope_size(const pm_op *op, const pm_step *step) {
+    return op->tail ? step->wanted_count : step->tokens;
+}
+static inline const int32_t *scope_of(const pm_op *op, const pm_step *step) {
+    return op->tail ? step->wanted : step->everyone;
+}

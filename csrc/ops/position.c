@@ -30,7 +30,8 @@ static void rope(const pm_op *op, const pm_worker *worker, int token) {
 static void temperature(const pm_op *op, const pm_worker *worker, int token) {
     const pm_temperature_options options = op->temperature;
     const double lengths = ((double)worker->step->positions[token] + options.shift) / options.length;
-    const double factor = options.power ? pow(1 + lengths, options.strength) : 1 + options.strength * log1p(floor(lengths));
+    const double factor =
+        options.power ? pow(1 + lengths, options.strength) : 1 + options.strength * log1p(floor(lengths));
     *(float *)row_of(worker, &op->out, token) = (float)factor;
 }
 

@@ -27,8 +27,13 @@ typedef struct {
 static share share_of(const pm_op *op, const pm_worker *worker, int item) {
     const batch_list *list = workspace_of(op, worker);
     const int begin = item % list->batch_items * list->item_panels;
-    return (share){op, list->batches + item / list->batch_items, op->kind == PM_DOWN ? list->count : 1, begin,
-                   min_int(begin + list->item_panels, list->panels), op->matrices[1].count ? 2 : 1, list->panel_rows};
+    return (share){op,
+                   list->batches + item / list->batch_items,
+                   op->kind == PM_DOWN ? list->count : 1,
+                   begin,
+                   min_int(begin + list->item_panels, list->panels),
+                   op->matrices[1].count ? 2 : 1,
+                   list->panel_rows};
 }
 
 static int panel_count(const share *s) { return s->batch_count * (s->end - s->begin) * s->matrices; }
@@ -36,7 +41,8 @@ static int panel_count(const share *s) { return s->batch_count * (s->end - s->be
 static const uint8_t *panel_of(const share *s, int number) {
     const pm_matrix *matrix = s->op->matrices + number % s->matrices;
     const int place = number / s->matrices, panels = s->end - s->begin;
-    return matrix->slices[s->batches[place / panels].slice] + (size_t)(s->begin + place % panels) * s->panel_rows * matrix->stride;
+    return matrix->slices[s->batches[place / panels].slice] +
+           (size_t)(s->begin + place % panels) * s->panel_rows * matrix->stride;
 }
 
 static const uint8_t *read_panel(const pm_op *op, const pm_worker *worker, int item, int number) {
@@ -69,14 +75,22 @@ static stream open_stream(const pm_op *op, const pm_worker *worker, int item, pm
 }
 
 /* Multiply the stream's next panel, which is number `panel` of the batch's slice of `matrix`. */
-static pm_sums multiply_next(stream *s, const pm_matrix *matrix, batch b, int panel, const void *const *inputs, float *sums) {
+static pm_sums multiply_next(stream *s, const pm_matrix *matrix, batch b, int panel, const void *const *inputs,
+                             float *sums) {
     const pm_format *format = s->worker->kernels->formats + matrix->format;
     const int row = panel * s->share.panel_rows, rows = min_int(s->share.panel_rows, matrix->rows - row);
     const uint8_t *weights = s->coming[0];
     look_further(s);
-    format->multiply(&(pm_product){weights, {s->coming[0], s->coming[1]}, &s->ahead->fetched, matrix->stride,
-                                   (size_t)(matrix->columns / format->block) * (size_t)format->block_bytes, rows,
-                                   matrix->columns, b.count, inputs, sums});
+    format->multiply(&(pm_product){weights,
+                                   {s->coming[0], s->coming[1]},
+                                   &s->ahead->fetched,
+                                   matrix->stride,
+                                   (size_t)(matrix->columns / format->block) * (size_t)format->block_bytes,
+                                   rows,
+                                   matrix->columns,
+                                   b.count,
+                                   inputs,
+                                   sums});
     return (pm_sums){sums, matrix->bias ? matrix->bias + (size_t)b.slice * matrix->rows + row : NULL,
                      matrix->scales ? matrix->scales[b.slice] : 1, rows, b.count};
 }
@@ -95,7 +109,8 @@ static void matmul(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
     room *r = worker->scratch;
     for (int t = 0; t < b.count; t++) {
         r->inputs[0][t] = head_of(worker, &op->in[0], list->tokens[b.first + t], op->slots ? 0 : b.slice);
-        r->targets[t] = head_of(worker, &op->out, list->tokens[b.first + t], op->slots ? list->slots[b.first + t] : b.slice);
+        r->targets[t] =
+            head_of(worker, &op->out, list->tokens[b.first + t], op->slots ? list->slots[b.first + t] : b.slice);
     }
     for (int panel = panels.share.begin; panel < panels.share.end; panel++) {
         const pm_sums sums = multiply_next(&panels, op->matrices, b, panel, r->inputs[0], r->sums[0]);
@@ -104,7 +119,9 @@ static void matmul(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
 }
 
 /* With a routing, hidden rows are in the order of picks, so that an expert's are together. */
-static void *hidden_row(const pm_worker *worker, const pm_value *hidden, int pick) { return head_of(worker, hidden, 0, pick); }
+static void *hidden_row(const pm_worker *worker, const pm_value *hidden, int pick) {
+    return head_of(worker, hidden, 0, pick);
+}
 
 /* Matrices: up, and gate unless the activation has none. Operands: x for each of them, and an optional routing. */
 static void glu(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
@@ -118,11 +135,13 @@ static void glu(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ah
         r->inputs[1][t] = row_of(worker, &op->in[1], token);
         r->targets[t] = op->slots ? hidden_row(worker, &op->out, b.first + t) : row_of(worker, &op->out, token);
     }
-    pm_gating gating = {.activation = op->expert.activation, .limit = op->expert.limit, .quantized = op->expert.quantized};
+    pm_gating gating = {
+        .activation = op->expert.activation, .limit = op->expert.limit, .quantized = op->expert.quantized};
     if (op->expert.weights_input) gating.input_weights = list->weights + b.first;
     for (int panel = panels.share.begin; panel < panels.share.end; panel++) {
         gating.gate = gating.up = multiply_next(&panels, op->matrices, b, panel, r->inputs[0], r->sums[0]);
-        if (panels.share.matrices == 2) gating.gate = multiply_next(&panels, op->matrices + 1, b, panel, r->inputs[1], r->sums[1]);
+        if (panels.share.matrices == 2)
+            gating.gate = multiply_next(&panels, op->matrices + 1, b, panel, r->inputs[1], r->sums[1]);
         worker->kernels->rows.gate_sums(&gating, r->targets, panel * PM_PANEL_ROWS);
     }
 }
@@ -142,7 +161,8 @@ static void down(const pm_op *op, const pm_worker *worker, int item, pm_ahead *a
     const int first_row = begin * PM_PANEL_ROWS, rows = min_int(end * PM_PANEL_ROWS, matrix->rows) - first_row;
     if (!worker->step->keep_sums)
         for (int i = 0; i < scope_size(op, worker->step); i++)
-            memset((float *)row_of(worker, &op->out, scope_of(op, worker->step)[i]) + first_row, 0, (size_t)rows * sizeof(float));
+            memset((float *)row_of(worker, &op->out, scope_of(op, worker->step)[i]) + first_row, 0,
+                   (size_t)rows * sizeof(float));
 
     room *r = worker->scratch;
     float *ones = r->sums[1];

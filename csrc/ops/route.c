@@ -44,7 +44,8 @@ static void score_and_rank(const pm_op *op, const pm_worker *worker, const float
                            const float *preference, const room *r) {
     const pm_row_kernels *rows = &worker->kernels->rows;
     const int experts = op->width;
-    for (int id = 0; id < experts; id++) r->ranks[id] = preference && preference[id] == -INFINITY ? -INFINITY : logits[id];
+    for (int id = 0; id < experts; id++)
+        r->ranks[id] = preference && preference[id] == -INFINITY ? -INFINITY : logits[id];
     if (op->route.sigmoid) {
         rows->apply(PM_SIGMOID, r->ranks, r->scores, experts);
     } else {
@@ -68,7 +69,8 @@ typedef struct {
 
 static totals add_up(const float *scores, const int32_t *ids, int count) {
     totals found = {0, 0};
-    for (int place = 0; place < count; place++) found.sum += scores[ids[place]], found.squares += scores[ids[place]] * scores[ids[place]];
+    for (int place = 0; place < count; place++)
+        found.sum += scores[ids[place]], found.squares += scores[ids[place]] * scores[ids[place]];
     return found;
 }
 
@@ -108,12 +110,14 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
         return;
     }
     float *floats = worker->scratch;
-    const room r = {floats, floats + op->width, floats + 2 * op->width, floats + 3 * op->width, (int32_t *)(floats + 4 * op->width)};
+    const room r = {floats, floats + op->width, floats + 2 * op->width, floats + 3 * op->width,
+                    (int32_t *)(floats + 4 * op->width)};
     score_and_rank(op, worker, logits, row_of(worker, &op->in[1], token), policy->preference, &r);
 
     /* Floors and rescaling are stated in the weights that the trained count gives. */
     const bool sized = policy->sizes && !forced, compares = policy->rescale || policy->floor > 0 || sized;
-    const int ranked = select_largest(r.ranks, op->width, max_int(max_int(policy->count, 1), compares ? op->route.trained : 0), r.order);
+    const int ranked = select_largest(r.ranks, op->width,
+                                      max_int(max_int(policy->count, 1), compares ? op->route.trained : 0), r.order);
     const totals trained = add_up(r.scores, r.order, min_int(ranked, op->route.trained));
     const float *impacts = sized ? r.impacts : r.scores;
     for (int place = 0; sized && place < ranked; place++) {
@@ -137,7 +141,8 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
         const float found = add_up(impacts, routing->ids, count).squares;
         if (found > 0) factor *= sqrtf(wanted / found);
     }
-    for (int place = 0; place < count; place++) weights_of(routing, op->slots)[place] = r.scores[routing->ids[place]] * factor;
+    for (int place = 0; place < count; place++)
+        weights_of(routing, op->slots)[place] = r.scores[routing->ids[place]] * factor;
     routing->count = count;
 }
 

@@ -19,7 +19,9 @@ ROW_OP(embed) {
 }
 
 /* Operands: x, and an optional weight. */
-ROW_OP(norm) { EACH_HEAD worker->kernels->rows.normalize(IN(0), IN(1), OUT, op->width, op->norm.divisor, op->norm.epsilon); }
+ROW_OP(norm) {
+    EACH_HEAD worker->kernels->rows.normalize(IN(0), IN(1), OUT, op->width, op->norm.divisor, op->norm.epsilon);
+}
 ROW_OP(add) { EACH_HEAD worker->kernels->rows.add(IN(0), IN(1), OUT, op->width); }
 ROW_OP(multiply) { EACH_HEAD worker->kernels->rows.multiply(IN(0), IN(1), OUT, op->width); }
 /* Operands: x, and one factor for each head. */

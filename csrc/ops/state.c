@@ -15,7 +15,9 @@ static int find_sequences(const pm_op *op, const pm_worker *worker) {
     return count;
 }
 
-static int prepare_conv(const pm_op *op, const pm_worker *worker) { return find_sequences(op, worker) * pieces(op->width, CONV_CHANNELS); }
+static int prepare_conv(const pm_op *op, const pm_worker *worker) {
+    return find_sequences(op, worker) * pieces(op->width, CONV_CHANNELS);
+}
 static size_t conv_scratch(const pm_op *op) { return (size_t)op->state.taps * sizeof(float *); }
 
 /* Operands: x, a kernel [taps][width], and an optional bias. The state is the last taps - 1 rows of x. */
@@ -33,7 +35,8 @@ static void conv(const pm_op *op, const pm_worker *worker, int item, pm_ahead *a
     for (int token = starts[0]; token < starts[1]; token++) {
         memmove(rows, rows + 1, (size_t)(taps - 1) * sizeof *rows);
         rows[taps - 1] = (const float *)row_of(worker, &op->in[0], token) + channel;
-        worker->kernels->recurrent.convolve(rows, kernel + channel, (size_t)op->width, taps, bias ? bias + channel : NULL,
+        worker->kernels->recurrent.convolve(rows, kernel + channel, (size_t)op->width, taps,
+                                            bias ? bias + channel : NULL,
                                             (float *)row_of(worker, &op->out, token) + channel, count);
     }
     float *after = (float *)(sequence->state_after + op->state.offset) + channel;
@@ -50,9 +53,13 @@ static void scan(const pm_op *op, const pm_worker *worker, int item, pm_ahead *a
     const int head = item % op->heads;
     const int key_head = options.keys_alternate ? head % options.key_heads : head / (op->heads / options.key_heads);
     const pm_sequence *sequence = sequence_of(worker->step, starts[0]);
-    const size_t offset = options.offset + (size_t)head * options.key_width * pm_state_stride(op->width) * sizeof(float);
-    pm_recurrence step = {.before = (const float *)(sequence->state_before + offset), .after = (float *)(sequence->state_after + offset),
-                          .key_width = options.key_width, .value_width = op->width, .decay_step = options.decay_per_key,
+    const size_t offset =
+        options.offset + (size_t)head * options.key_width * pm_state_stride(op->width) * sizeof(float);
+    pm_recurrence step = {.before = (const float *)(sequence->state_before + offset),
+                          .after = (float *)(sequence->state_after + offset),
+                          .key_width = options.key_width,
+                          .value_width = op->width,
+                          .decay_step = options.decay_per_key,
                           .corrects = options.corrects};
     for (int token = starts[0]; token < starts[1]; token++, step.before = step.after) {
         step.query = head_of(worker, &op->in[0], token, key_head);

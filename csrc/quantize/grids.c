@@ -6,7 +6,7 @@
 
 /* How far, in steps, a trial grid stops short of the group's least and greatest values. */
 static const float TRIMS[][2] = {
-    {0, 0},        {0.4f, 0},      {0, 0.4f},      {0.4f, 0.4f},  {-0.35f, 0},   {0, -0.35f},
+    {0, 0},         {0.4f, 0},      {0, 0.4f},        {0.4f, 0.4f}, {-0.35f, 0},  {0, -0.35f},
     {-0.35f, 0.4f}, {0.4f, -0.35f}, {-0.35f, -0.35f}, {0.8f, 0.2f}, {0.2f, 0.8f},
 };
 /* Where a centred trial grid puts the group's largest magnitude, in steps beyond its first code. */

@@ -8,8 +8,8 @@
 enum { LANES = 8, MAX_GROUP = 32 };
 
 typedef struct {
-    int size;                        /* values in a group */
-    float first_code, last_code;     /* the codes are the integers between these */
+    int size;                    /* values in a group */
+    float first_code, last_code; /* the codes are the integers between these */
     float values[MAX_GROUP][LANES];
     float least[LANES], most[LANES], sum[LANES];
 } Groups;

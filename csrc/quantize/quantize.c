@@ -14,8 +14,8 @@ static const struct {
     float reach;
     EncodeBlock *encode;
 } ENCODERS[] = {
-    {2, 32, 18, 8, encode_q4_0},     {3, 32, 20, 1, encode_q4_1},        {6, 32, 22, 16, encode_q5_0},
-    {7, 32, 24, 1, encode_q5_1},     {8, 32, 34, 127, encode_q8_0},      {12, 256, 144, 32, encode_q4_k},
+    {2, 32, 18, 8, encode_q4_0},     {3, 32, 20, 1, encode_q4_1},       {6, 32, 22, 16, encode_q5_0},
+    {7, 32, 24, 1, encode_q5_1},     {8, 32, 34, 127, encode_q8_0},     {12, 256, 144, 32, encode_q4_k},
     {13, 256, 176, 32, encode_q5_k}, {14, 256, 210, 2048, encode_q6_k},
 };
 
@@ -28,9 +28,7 @@ static bool all_within(const float *values, int count, float limit) {
 
 QuantizeStatus quantize_values(int type, const float *values, size_t count, uint8_t *out) {
     switch (type) {
-    case TYPE_F32:
-        memcpy(out, values, count * sizeof *values);
-        return QUANTIZE_DONE;
+    case TYPE_F32: memcpy(out, values, count * sizeof *values); return QUANTIZE_DONE;
     case TYPE_F16:
         for (size_t i = 0; i < count; i++) store_16(out + 2 * i, to_half(values[i]));
         return QUANTIZE_DONE;

@@ -19,7 +19,8 @@ INLINE float max_lanes(vf values) { return _mm512_reduce_max_ps(values); }
 INLINE int32_t max_int_lanes(vi values) { return _mm512_reduce_max_epi32((__m512i)values); }
 
 INLINE int32_t sum_int_lanes(vi values) {
-    __m256i half = _mm256_add_epi32(_mm512_castsi512_si256((__m512i)values), _mm512_extracti64x4_epi64((__m512i)values, 1));
+    __m256i half =
+        _mm256_add_epi32(_mm512_castsi512_si256((__m512i)values), _mm512_extracti64x4_epi64((__m512i)values, 1));
     __m128i sums = _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
     sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4e));
     return _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xb1)));
