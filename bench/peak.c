@@ -32,8 +32,9 @@ double multiply_add(long rounds) {
     const int32_t x = unknown;
     vi sums[CHAINS] = {0};
     vu codes = (vu)splat_int(unknown);
-    for (long round = 0; round < rounds; round++) UNROLLED for (int chain = 0; chain < CHAINS; chain++) {
-            /* Or the optimiser would multiply once for all chains. */
+    for (long round = 0; round < rounds; round++)
+        UNROLLED for (int chain = 0; chain < CHAINS; chain++) {
+        /* Or the optimiser would multiply once for all chains. */
 #ifdef __x86_64__
             __asm__ volatile("" : "+x"(codes));
 #else

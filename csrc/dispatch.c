@@ -5,7 +5,6 @@
 
 #include "kernels.h"
 
-// clang-format off
 #define KERNEL_FILES(each, isa)                                                                                        \
     each(isa, floats, pm_format, kernels->formats)                                                                     \
     each(isa, small_blocks, pm_format, kernels->formats)                                                               \
@@ -18,7 +17,6 @@
     each(isa, attention, pm_attention_kernels, &kernels->attention)                                                    \
     each(isa, cache, pm_attention_kernels, &kernels->attention)                                                        \
     each(isa, recurrent, pm_recurrent_kernels, &kernels->recurrent)
-// clang-format on
 
 static bool has_scalar(void) { return true; }
 

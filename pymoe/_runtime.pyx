@@ -85,6 +85,11 @@ cdef class Op:
         self.op.out, self.op.workspace = value_at(out), workspace
 
 
+# A step's arrays of one number for each token.
+cdef enum:
+    ID, POSITION, OWNER, EVERYONE, WANTED, OUTPUT_ROW, COLUMNS
+
+
 cdef class Step:
     cdef pm_step step
     cdef int32_t *numbers
@@ -95,21 +100,23 @@ cdef class Step:
         cdef uintptr_t policies, pages, before, after
         for piece in pieces:
             tokens += len(piece[0])
-        self.numbers = <int32_t *>allocate(6 * <size_t>tokens, sizeof(int32_t))
+        self.numbers = <int32_t *>allocate(COLUMNS * <size_t>tokens, sizeof(int32_t))
         self.sequences = <pm_sequence *>allocate(len(pieces), sizeof(pm_sequence))
-        cdef int32_t *column[6]
-        for index in range(6):
+        cdef int32_t *column[COLUMNS]
+        for index in range(COLUMNS):
             column[index] = self.numbers + index * <size_t>tokens
-        self.step = pm_step(tokens, 0, page_groups, column[0], column[1], column[2], column[3], column[4], column[5],
-                            self.sequences, <int32_t *>forced, <float *>output, False)
+        self.step = pm_step(tokens, 0, page_groups, column[ID], column[POSITION], column[OWNER], column[EVERYONE],
+                            column[WANTED], column[OUTPUT_ROW], self.sequences, <int32_t *>forced, <float *>output,
+                            False)
         for owner, (ids, start, wanted, policies, pages, before, after) in enumerate(pieces):
-            self.sequences[owner] = pm_sequence(<pm_policy *>policies, <uint8_t *const *>pages, <char *>before, <char *>after)
+            self.sequences[owner] = pm_sequence(
+                <pm_policy *>policies, <uint8_t *const *>pages, <char *>before, <char *>after)
             count = len(ids)
             for index in range(count):
-                column[0][token], column[1][token], column[2][token], column[3][token] = ids[index], start + index, owner, token
-                column[5][token] = -1
+                column[ID][token], column[POSITION][token], column[OWNER][token] = ids[index], start + index, owner
+                column[EVERYONE][token], column[OUTPUT_ROW][token] = token, -1
                 if index >= count - wanted:
-                    column[4][self.step.wanted_count], column[5][token] = token, self.step.wanted_count
+                    column[WANTED][self.step.wanted_count], column[OUTPUT_ROW][token] = token, self.step.wanted_count
                     self.step.wanted_count += 1
                 token += 1
 
@@ -149,7 +156,8 @@ cdef class Program:
     def __cinit__(self, Kernels kernels, list stages, uintptr_t arena, uintptr_t rooms, size_t room_bytes,
                   size_t local_bytes, int threads):
         self.kernels, self.stage_count = kernels, len(stages)
-        self.program = pm_program(&kernels.table, NULL, NULL, NULL, <char *>arena, <char *>rooms, room_bytes, local_bytes, threads)
+        self.program = pm_program(
+            &kernels.table, NULL, NULL, NULL, <char *>arena, <char *>rooms, room_bytes, local_bytes, threads)
         cdef size_t count = sum([len(stage) for stage in stages])
         cdef pm_op *ops = <pm_op *>allocate(count, sizeof(pm_op))
         self.program.ops = ops

@@ -42,7 +42,8 @@ INLINE void multiply_pair_tile(const pair_product *p, int tile, int query, int v
     int32_t *out = p->out + (size_t)query * p->out_stride + tile * PM_TILE;
     const size_t out_stride = p->out_stride;
     UNROLLED for (int q = 0; q < queries; q++)
-        UNROLLED for (int v = 0; v < vectors; v++) store_ints(out + (size_t)q * out_stride + v * LANES, pair_total(sums[q][v]));
+        UNROLLED for (int v = 0; v < vectors; v++)
+            store_ints(out + (size_t)q * out_stride + v * LANES, pair_total(sums[q][v]));
 }
 
 INLINE void multiply_pair_tiles(const pair_product *p, int tile, int tiles, int count) {
@@ -53,7 +54,8 @@ INLINE void multiply_pair_tiles(const pair_product *p, int tile, int tiles, int 
         const int queries = (count - done + passes - pass - 1) / (passes - pass);
         const size_t from = (size_t)tile * p->tile_stride + (size_t)(pass * tiles * p->steps) * pace;
         const uintptr_t ahead = p->ahead && pass < sharing ? p->ahead + from : 0;
-#define TILE_OF(n) if (n <= PAIR_QUERIES && queries == n) multiply_pair_tile(p, tile, done, tiles * PM_TILE / LANES, n, ahead, pace);
+#define TILE_OF(n)                                                                                                     \
+    if (n <= PAIR_QUERIES && queries == n) multiply_pair_tile(p, tile, done, tiles * PM_TILE / LANES, n, ahead, pace);
         TILE_OF(1) else TILE_OF(2) else TILE_OF(3) else TILE_OF(4) else TILE_OF(5) else TILE_OF(6)
         done += queries;
     }
@@ -61,7 +63,8 @@ INLINE void multiply_pair_tiles(const pair_product *p, int tile, int tiles, int 
 
 static void multiply_pairs(const pair_product *p, int tile, int end, int count) {
     for (; tile + PAIR_TILES <= end; tile += PAIR_TILES) multiply_pair_tiles(p, tile, PAIR_TILES, count);
-    if (PAIR_TILES > 1) for (; tile < end; tile++) multiply_pair_tiles(p, tile, 1, count);
+    if (PAIR_TILES > 1)
+        for (; tile < end; tile++) multiply_pair_tiles(p, tile, 1, count);
 }
 
 typedef struct {
@@ -97,7 +100,8 @@ INLINE float scale_scores(const pm_span *span, int32_t *scores, span_view view, 
 }
 
 /* From scores to probabilities times the values' scales, in place. */
-INLINE void exponentiate(const pm_span *span, int32_t *scores, float scale, span_softmax *found, span_view view, bool masked) {
+INLINE void exponentiate(const pm_span *span, int32_t *scores, float scale, span_softmax *found, span_view view,
+                         bool masked) {
     const vf minus_top = splat(-found->largest);
     vf total = {0}, weight_sum = {0}, weight_top = splat(1e-30f);
     EACH_VECTOR {
@@ -124,16 +128,20 @@ INLINE span_view view_of(const pm_attention *work, int query, int begin, int end
                        work->queries[query].last - work->start};
 }
 
-INLINE void weigh(const pm_attention *work, int begin, int end, bool masked, int32_t *scores, int16_t *weights, span_softmax *found) {
+INLINE void weigh(const pm_attention *work, int begin, int end, bool masked, int32_t *scores, int16_t *weights,
+                  span_softmax *found) {
     const pm_span *span = work->span;
     for (int first = 0; first < work->count; first += PASS_QUERIES) {
         const int last = at_most(first + PASS_QUERIES, work->count);
         for (int q = first; q < last; q++)
-            found[q].largest = scale_scores(span, scores + q * PM_SPAN, view_of(work, q, begin, end), masked) * work->queries[q].scale;
+            found[q].largest =
+                scale_scores(span, scores + q * PM_SPAN, view_of(work, q, begin, end), masked) * work->queries[q].scale;
         for (int q = first; q < last; q++)
-            exponentiate(span, scores + q * PM_SPAN, work->queries[q].scale, found + q, view_of(work, q, begin, end), masked);
+            exponentiate(span, scores + q * PM_SPAN, work->queries[q].scale, found + q, view_of(work, q, begin, end),
+                         masked);
         for (int q = first; q < last; q++)
-            round_weights(scores + q * PM_SPAN, found[q].scale, weights + q * PM_SPAN, view_of(work, q, begin, end), masked);
+            round_weights(scores + q * PM_SPAN, found[q].scale, weights + q * PM_SPAN, view_of(work, q, begin, end),
+                          masked);
     }
 }
 
@@ -171,9 +179,11 @@ static void attend(const pm_attention *work) {
     int32_t *scores = work->scratch, *sums = scores + PM_SPAN_QUERIES * PM_SPAN;
     int16_t *weights = (int16_t *)(sums + PM_SPAN_QUERIES * value_width);
     const bool fetch = work->next && end - begin == PM_SPAN / PM_TILE;
-    if (fetch) for (size_t at = 0; at < sizeof(pm_span); at += CACHE_LINE) prefetch((uintptr_t)work->next + at);
-    multiply_pairs(&(pair_product){work->keys, (const char *)work->codes, scores, key_width * 2 * PM_TILE, key_width * 2,
-                                   PM_SPAN, (work->shape->key_width + 1) / 2, fetch ? (uintptr_t)work->values : 0},
+    if (fetch)
+        for (size_t at = 0; at < sizeof(pm_span); at += CACHE_LINE) prefetch((uintptr_t)work->next + at);
+    multiply_pairs(&(pair_product){work->keys, (const char *)work->codes, scores, key_width * 2 * PM_TILE,
+                                   key_width * 2, PM_SPAN, (work->shape->key_width + 1) / 2,
+                                   fetch ? (uintptr_t)work->values : 0},
                    begin, end, work->count);
 
     span_softmax found[PM_SPAN_QUERIES];
@@ -181,8 +191,9 @@ static void attend(const pm_attention *work) {
     else weigh(work, begin, end, false, scores, weights, found);
 
     const int skipped = begin * PM_TILE / 2;
-    multiply_pairs(&(pair_product){(const char *)work->values + skipped * PM_TILE * 4, (const char *)weights + skipped * 4,
-                                   sums, PM_SPAN * 2 * PM_TILE, PM_SPAN * 2, (size_t)value_width, (last + 1) / 2 - skipped,
+    multiply_pairs(&(pair_product){(const char *)work->values + skipped * PM_TILE * 4,
+                                   (const char *)weights + skipped * 4, sums, PM_SPAN * 2 * PM_TILE, PM_SPAN * 2,
+                                   (size_t)value_width, (last + 1) / 2 - skipped,
                                    fetch ? (uintptr_t)work->next + sizeof(pm_span) : 0},
                    0, value_width / PM_TILE, work->count);
     for (int q = 0; q < work->count; q++) {

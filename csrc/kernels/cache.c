@@ -86,7 +86,8 @@ static void store_position(const pm_cache_shape *shape, pm_span *span, int posit
     /* One half of each pair, by 16-bit stores: another thread may be writing the other half. */
     round_row(value, value_width, scale, codes);
     int16_t *half = (int16_t *)values + position / 2 * 2 * PM_TILE + position % 2;
-    for (int at = 0; at < value_width; at += PM_TILE) UNROLLED for (int i = 0; i < PM_TILE; i++) ((volatile int16_t *)half)[at * PM_SPAN + 2 * i] = codes[at + i];
+    for (int at = 0; at < value_width; at += PM_TILE)
+        UNROLLED for (int i = 0; i < PM_TILE; i++) ((volatile int16_t *)half)[at * PM_SPAN + 2 * i] = codes[at + i];
 }
 
 INLINE void tile_keys(const pm_span *span, pm_cache_type type, int key_width, int first, int last, uint8_t *tiles) {
@@ -97,7 +98,8 @@ INLINE void tile_keys(const pm_span *span, pm_cache_type type, int key_width, in
             const int seen = at_most(at_least(position + lane, first), last - 1);
             const uint8_t *row = span->keys + (size_t)seen * pm_cache_row_bytes(type, width);
             const float inverse = 1.0f / span->key_scales[seen];
-            for (int at = 0; at < width; at += LANES) store_i16(codes[lane] + at, nearest(load_stored(row, type, at) * inverse));
+            for (int at = 0; at < width; at += LANES)
+                store_i16(codes[lane] + at, nearest(load_stored(row, type, at) * inverse));
         }
         uint8_t *lanes = tiles + (position / PM_TILE * width / 2 * PM_TILE + position % PM_TILE) * 4;
         for (int at = 0; at < width; at += 8) {
@@ -108,15 +110,16 @@ INLINE void tile_keys(const pm_span *span, pm_cache_type type, int key_width, in
     }
 }
 
-INLINE void tile_values(const pm_span *span, const uint8_t *rows, size_t stride, pm_cache_type type, int width, int first,
-                        int last, uint8_t *tiles) {
+INLINE void tile_values(const pm_span *span, const uint8_t *rows, size_t stride, pm_cache_type type, int width,
+                        int first, int last, uint8_t *tiles) {
     for (int position = first / 2 * 2; position < last; position += 2) {
         const int even = at_least(position, first), odd = at_most(position + 1, last - 1);
         const float even_inverse = 1.0f / span->value_scales[even], odd_inverse = 1.0f / span->value_scales[odd];
         for (int at = 0; at < width; at += LANES) {
             const vu low = (vu)nearest(load_stored(rows + (size_t)even * stride, type, at) * even_inverse);
             const vu high = (vu)nearest(load_stored(rows + (size_t)odd * stride, type, at) * odd_inverse);
-            store_ints(tiles + ((at / PM_TILE * PM_SPAN + position) / 2 * PM_TILE + at % PM_TILE) * 4, (vi)((low & 0xffff) | high << 16));
+            store_ints(tiles + ((at / PM_TILE * PM_SPAN + position) / 2 * PM_TILE + at % PM_TILE) * 4,
+                       (vi)((low & 0xffff) | high << 16));
         }
     }
 }

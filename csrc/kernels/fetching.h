@@ -43,7 +43,8 @@ INLINE fetcher start_fetching(const pm_product *product, int strip_rows, size_t 
         const size_t own = product->stride > product->row_bytes ? 0 : distance < panel ? distance : panel;
         size_t at = *product->fetched;
         for (; at < own; at += CACHE_LINE) (void)*(const volatile uint8_t *)(product->weights + at);
-        for (; at < distance; at += CACHE_LINE) prefetch(stream_panel(product, at >= panel) + at - (at >= panel) * panel);
+        for (; at < distance; at += CACHE_LINE)
+            prefetch(stream_panel(product, at >= panel) + at - (at >= panel) * panel);
         *product->fetched = distance;
     }
     return ahead;

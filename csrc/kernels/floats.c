@@ -43,7 +43,8 @@ INLINE void multiply_tile(const pm_product *product, int row, int token, int tok
 }
 
 INLINE void multiply_rows(const pm_product *product, int token, int tokens, float_kind kind, fetcher *ahead) {
-    ROLLED for (int row = 0; row < product->rows; row += FLOAT_ROWS) multiply_tile(product, row, token, tokens, kind, ahead);
+    ROLLED for (int row = 0; row < product->rows; row += FLOAT_ROWS)
+        multiply_tile(product, row, token, tokens, kind, ahead);
 }
 
 /* The first tokens do all the fetching. */
@@ -51,7 +52,8 @@ INLINE void multiply(const pm_product *product, float_kind kind) {
     fetcher ahead = start_fetching(product, FLOAT_ROWS, CACHE_LINE);
     ahead.pace = FLOAT_ROWS * FETCH_COLUMNS * (int)bytes_of(kind) / CACHE_LINE;
     int token = 0;
-    for (; token + FLOAT_TOKENS <= product->tokens; token += FLOAT_TOKENS) multiply_rows(product, token, FLOAT_TOKENS, kind, &ahead);
+    for (; token + FLOAT_TOKENS <= product->tokens; token += FLOAT_TOKENS)
+        multiply_rows(product, token, FLOAT_TOKENS, kind, &ahead);
     for (; token + 2 <= product->tokens; token += 2) multiply_rows(product, token, 2, kind, &ahead);
     if (token < product->tokens) multiply_rows(product, token, 1, kind, &ahead);
 }

@@ -38,10 +38,14 @@ INLINE vf opening_half(const uint8_t *block, size_t stride) {
 }
 
 /* Field g in the low bits, where fields of `width` bits fill some words. */
-INLINE vu field_of(const vu *words, int g, unsigned width) { return words[(unsigned)g * width / 32] >> (unsigned)g * width % 32; }
+INLINE vu field_of(const vu *words, int g, unsigned width) {
+    return words[(unsigned)g * width / 32] >> (unsigned)g * width % 32;
+}
 
 /* 2s + 1, for the scale s in some bits. */
-INLINE vf odd_scale(vu words, int first, int count) { return to_floats((vi)((moved(words, first, 1) & ((2u << count) - 1)) | 1)); }
+INLINE vf odd_scale(vu words, int first, int count) {
+    return to_floats((vi)((moved(words, first, 1) & ((2u << count) - 1)) | 1));
+}
 
 /* F16 scale, then for each group four index bytes and a word of 4 x 7 signs and a 4-bit scale. */
 INLINE void unpack_iq2_xxs(const uint8_t *block, size_t stride, code_sink *sink) {
@@ -51,7 +55,8 @@ INLINE void unpack_iq2_xxs(const uint8_t *block, size_t stride, code_sink *sink)
     ROLLED for (int g = 0; g < 8; g++) {
         const vu rest = words[2 * g + 1];
         code_group group = {.scale = {scale * odd_scale(rest, 28, 4)}};
-        octet_codes(grid_iq2_xxs(SEVEN_SIGNS), indices_of_bytes(words[2 * g], (vu){0}, 0, 0), spread_fields(rest, 0, 7), group.codes);
+        octet_codes(grid_iq2_xxs(SEVEN_SIGNS), indices_of_bytes(words[2 * g], (vu){0}, 0, 0), spread_fields(rest, 0, 7),
+                    group.codes);
         emit(sink, &group);
     }
 }
@@ -81,7 +86,8 @@ INLINE void unpack_iq2_s(const uint8_t *block, size_t stride, code_sink *sink) {
     ROLLED for (int g = 0; g < 8; g++) {
         const vu scales = field_of(tail + 2, g, 8);
         code_group group = {.scale = {scale * odd_scale(scales, 0, 4), scale * odd_scale(scales, 4, 4)}};
-        octet_codes(grid_iq2_s(EIGHT_SIGNS), indices_of_bytes(words[g], field_of(tail, g, 8), 0, 2), words[8 + g], group.codes);
+        octet_codes(grid_iq2_s(EIGHT_SIGNS), indices_of_bytes(words[g], field_of(tail, g, 8), 0, 2), words[8 + g],
+                    group.codes);
         emit(sink, &group);
     }
 }
@@ -125,7 +131,8 @@ INLINE void unpack_iq1_s(const uint8_t *block, size_t stride, code_sink *sink) {
     ROLLED for (int g = 0; g < 8; g++) {
         const vu rest = field_of(tail, g, 16);
         code_group group = {.scale = {scale * odd_scale(rest, 12, 3)}};
-        octet_codes(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], rest, 0, 3), (vu)((vi)(rest << 16) >> 31), group.codes);
+        octet_codes(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], rest, 0, 3), (vu)((vi)(rest << 16) >> 31),
+                    group.codes);
         emit(sink, &group);
     }
 }
@@ -143,7 +150,8 @@ INLINE void unpack_iq1_m(const uint8_t *block, size_t stride, code_sink *sink) {
     ROLLED for (int g = 0; g < 8; g++) {
         const vu rest = field_of(high, g, 16), scales = tail[2 + g / 4] >> (g / 2 % 2 * 16 + g % 2 * 6);
         code_group group = {.scale = {scale * odd_scale(scales, 0, 3), scale * odd_scale(scales, 3, 3)}};
-        octet_codes(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], rest, 0, 4), spread_fields(rest, 3, 4), group.codes);
+        octet_codes(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], rest, 0, 4), spread_fields(rest, 3, 4),
+                    group.codes);
         emit(sink, &group);
     }
 }

@@ -9,9 +9,7 @@ HEADER = """\
 /* The grids of the IQ formats, which ggml defines. `python grid_tables.py > grid_tables.h` writes this file.
  *
  * An entry is 16 bits of level numbers, first weight lowest: two bits each for eight weights, or four each for four. */
-#pragma once
-
-/* clang-format off */"""
+#pragma once"""
 
 
 def table(name: str) -> str:

@@ -63,7 +63,8 @@ INLINE void unpack_q6_k(const uint8_t *block, size_t stride, code_sink *sink) {
         code_group group = {.scale = {scale * signed_byte(scales[g / 2], g % 2 * 2),
                                       scale * signed_byte(scales[g / 2], g % 2 * 2 + 1)}};
         UNROLLED for (int j = 0; j < 8; j++)
-            group.codes[j] = byte_bits(low[g % 2 * 8 + j], quarter / 2 * 4, 4, 0) | byte_bits(high[j], 2 * quarter, 2, 4);
+            group.codes[j] =
+                byte_bits(low[g % 2 * 8 + j], quarter / 2 * 4, 4, 0) | byte_bits(high[j], 2 * quarter, 2, 4);
         emit(sink, &group);
     }
 }

@@ -21,12 +21,14 @@ typedef struct {
 
 INLINE void emit(code_sink *sink, code_group *group) {
     const code_layout layout = sink->layout;
-    if (layout.bits == 8) UNROLLED for (int j = 0; j < 8; j++) group->codes[j] = signed_codes(group->codes[j]);
+    if (layout.bits == 8)
+        UNROLLED for (int j = 0; j < 8; j++) group->codes[j] = signed_codes(group->codes[j]);
     if (sink->direct) {
         const int bytes = LANES * layout.block_bytes * PM_GROUP / layout.block;
         fetch_here(&sink->fetch_from[0], bytes);
         vf totals[1][TILE_VECTORS] = {{sink->total}};
-        multiply_group(group, &sink->input, totals, zero_shift(layout), 1, 1, layout.bits, bias_of(layout), layout.runs);
+        multiply_group(group, &sink->input, totals, zero_shift(layout), 1, 1, layout.bits, bias_of(layout),
+                       layout.runs);
         sink->total = totals[0][0];
         fetch_here(&sink->fetch_from[1], bytes);
         sink->input++;
@@ -45,8 +47,8 @@ INLINE void emit(code_sink *sink, code_group *group) {
 typedef void fill_function(const uint8_t *rows, size_t stride, int blocks, code_group *groups, fetcher *ahead);
 
 /* As `fill`, for fewer rows than lanes: the others are zero. No format takes two bytes for a weight. */
-static void fill_ragged(fill_function *fill, const uint8_t *rows, size_t stride, int count, int blocks,
-                        int block_bytes, code_group *groups) {
+static void fill_ragged(fill_function *fill, const uint8_t *rows, size_t stride, int count, int blocks, int block_bytes,
+                        code_group *groups) {
     uint8_t padded[LANES * PANEL_GROUPS * PM_GROUP * 2];
     const size_t bytes = (size_t)blocks * (size_t)block_bytes;
     memset(padded, 0, LANES * bytes);
@@ -54,7 +56,8 @@ static void fill_ragged(fill_function *fill, const uint8_t *rows, size_t stride,
     fill(padded, bytes, blocks, groups, &(fetcher){0});
 }
 
-static void multiply_by_panels(const pm_product *product, code_layout layout, fill_function *fill, tile_function *tile) {
+static void multiply_by_panels(const pm_product *product, code_layout layout, fill_function *fill,
+                               tile_function *tile) {
     code_panel panel;
     panel.zero_shift = zero_shift(layout);
     const int block_groups = layout.block / PM_GROUP, groups = product->columns / PM_GROUP;
@@ -94,7 +97,7 @@ static void dequantize_by_panels(const uint8_t *blocks, float *values, size_t co
                                  fill_function *fill) {
     code_group groups[8][TILE_VECTORS] = {0};
     const size_t bytes = (size_t)layout.block_bytes, block = (size_t)layout.block;
-    for (size_t left = count / block; left; ) {
+    for (size_t left = count / block; left;) {
         const int rows = left < LANES ? (int)left : LANES;
         if (rows == LANES) fill(blocks, bytes, 1, groups[0], &(fetcher){0});
         else fill_ragged(fill, blocks, bytes, rows, 1, layout.block_bytes, groups[0]);

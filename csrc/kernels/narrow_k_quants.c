@@ -30,7 +30,8 @@ INLINE void unpack_q3_k(const uint8_t *block, size_t stride, code_sink *sink) {
     const vf scale = low_halves(tail[3] >> 16);
     UNROLLED for (int word = 0; word < 3; word++) tail[word] = tail[word] >> 16 | tail[word + 1] << 16;
     UNROLLED for (int word = 0; word < 4; word++)
-        scales[word] = (vu)((vb)(byte_bits(tail[word % 2], word / 2 * 4, 4, 0) | byte_bits(tail[2], 2 * word, 2, 4)) - 32);
+        scales[word] =
+            (vu)((vb)(byte_bits(tail[word % 2], word / 2 * 4, 4, 0) | byte_bits(tail[2], 2 * word, 2, 4)) - 32);
     load_wide_rows(block, stride, third_bits);
     UNROLLED for (int g = 0; g < 8; g++) {
         if (g % 4 == 0) load_wide_rows(block + 32 + 8 * g, stride, pairs);

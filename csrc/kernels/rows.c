@@ -39,9 +39,13 @@ static void quantize(const float *x, pm_block *blocks, int count) {
 #define ALONG(count, ...)                                                                                              \
     do {                                                                                                               \
         int at = 0;                                                                                                    \
-        for (const int some = LANES; at + LANES <= (count); at += LANES) { __VA_ARGS__; }                              \
+        for (const int some = LANES; at + LANES <= (count); at += LANES) {                                             \
+            __VA_ARGS__;                                                                                               \
+        }                                                                                                              \
         const int some = (count) - at;                                                                                 \
-        if (some) { __VA_ARGS__; }                                                                                     \
+        if (some) {                                                                                                    \
+            __VA_ARGS__;                                                                                               \
+        }                                                                                                              \
     } while (0)
 #define GET(row) load_some((row) + at, some)
 #define PUT(row, values) store_some((row) + at, values, some)
@@ -132,5 +136,6 @@ static void gate_sums(const pm_gating *work, void *const *targets, int row) {
 }
 
 void PER_ISA(pm_install_rows)(pm_row_kernels *kernels) {
-    *kernels = (pm_row_kernels){quantize, normalize, add, multiply, scale, apply, rotate, write_sums, add_sums, gate_sums};
+    *kernels =
+        (pm_row_kernels){quantize, normalize, add, multiply, scale, apply, rotate, write_sums, add_sums, gate_sums};
 }

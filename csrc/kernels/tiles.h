@@ -117,7 +117,8 @@ INLINE void multiply_tile(tile_work *work, int tokens, int bits, code_bias bias,
 typedef void tile_function(tile_work *work, int tokens);
 
 INLINE void multiply_any_tile(tile_work *work, int tokens, int bits, code_bias bias, int runs) {
-#define TILE_OF(count) if (count <= TILE_TOKENS && tokens == count) multiply_tile(work, count, bits, bias, runs);
+#define TILE_OF(count)                                                                                                 \
+    if (count <= TILE_TOKENS && tokens == count) multiply_tile(work, count, bits, bias, runs);
     TILE_OF(1) else TILE_OF(2) else TILE_OF(3) else TILE_OF(4) else TILE_OF(5) else TILE_OF(6)
 #undef TILE_OF
 }

@@ -98,7 +98,8 @@ typedef struct {
 INLINE grid_indices indices_of_bytes(vu low, vu high, int first, int step) {
     grid_indices indices = {.alternate = true};
     UNROLLED for (int i = 0; i < 2; i++)
-        indices.words[i] = select_bits(0x00ff00ff, low >> 8 * i, two_fields(high, first + i * step, first + (i + 2) * step, 8));
+        indices.words[i] =
+            select_bits(0x00ff00ff, low >> 8 * i, two_fields(high, first + i * step, first + (i + 2) * step, 8));
     return indices;
 }
 
@@ -107,7 +108,8 @@ INLINE grid_indices indices_of_words(vu a, vu b) { return (grid_indices){{a, b},
 typedef uint16_t stored_indices[2][2 * LANES];
 
 INLINE void store_indices(grid kind, grid_indices indices, stored_indices *stored) {
-    UNROLLED for (int i = 0; i < 2; i++) store_ints((*stored)[i], (vi)(indices.words[i] & 0x10001u * (unsigned)(kind.entries - 1)));
+    UNROLLED for (int i = 0; i < 2; i++)
+        store_ints((*stored)[i], (vi)(indices.words[i] & 0x10001u * (unsigned)(kind.entries - 1)));
     __asm__("" : "+m"(*stored)); /* or the optimiser extracts each index from its register, which is slower */
 }
 
@@ -139,7 +141,8 @@ INLINE void quartet_codes(grid kind, const vu low[2], vu high, vu signs, vu code
         const grid_indices indices = indices_of_bytes(low[half], high, 4 * half, 1);
         stored_indices stored;
         store_indices(kind, indices, &stored);
-        UNROLLED for (int i = 0; i < 4; i++) codes[4 * half + i] = load_quartets(kind.table, stored_index(indices, &stored, i));
+        UNROLLED for (int i = 0; i < 4; i++)
+            codes[4 * half + i] = load_quartets(kind.table, stored_index(indices, &stored, i));
     }
     apply_signs(kind, signs, codes);
 }

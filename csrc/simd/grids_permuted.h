@@ -41,8 +41,9 @@ INLINE vu look_up_plane(grid kind, int plane, grid_indices indices) {
         found[part] = _mm512_permutex2var_epi8(_mm512_loadu_si512(table + 2 * part), (__m512i)indices.low,
                                                _mm512_loadu_si512(table + 2 * part + 1));
     UNROLLED for (int bit = 0; bit < 4; bit++) {
-        const __mmask64 upper = bit ? _mm512_test_epi8_mask((__m512i)indices.high, _mm512_set1_epi8((char)(1 << bit >> 1)))
-                                    : _mm512_movepi8_mask((__m512i)indices.low);
+        const __mmask64 upper =
+            bit ? _mm512_test_epi8_mask((__m512i)indices.high, _mm512_set1_epi8((char)(1 << bit >> 1)))
+                : _mm512_movepi8_mask((__m512i)indices.low);
         UNROLLED for (int part = 0; part < kind.entries / 256 >> bit; part++)
             found[part] = _mm512_mask_blend_epi8(upper, found[2 * part], found[2 * part + 1]);
     }
@@ -57,7 +58,8 @@ INLINE uint64_t sign_bits(grid kind, int weight) {
 /* Put the signs of two weights in the top bits of their nibbles. Byte 7 - i of a GF(2) matrix makes bit i. */
 INLINE vu with_signs(grid kind, vu levels, vu signs, int weight) {
     const uint64_t matrix = sign_bits(kind, weight) << 32 | sign_bits(kind, weight + 1);
-    return (levels & 0x77777777) | (vu)_mm512_gf2p8affine_epi64_epi8((__m512i)signs, _mm512_set1_epi64((int64_t)matrix), 0);
+    return (levels & 0x77777777) |
+           (vu)_mm512_gf2p8affine_epi64_epi8((__m512i)signs, _mm512_set1_epi64((int64_t)matrix), 0);
 }
 
 /* The first or the second quartet of four octets, from its two planes. */
@@ -68,7 +70,8 @@ INLINE void expand_quartets(grid kind, vu front, vu back, vu signs, int quartet,
     front = with_signs(kind, front, signs, 4 * quartet), back = with_signs(kind, back, signs, 4 * quartet + 2);
     const vu pairs[2] = {pick_bytes(front, back, 0x05010400), pick_bytes(front, back, 0x07030602)};
     UNROLLED for (int octet = 0; octet < 4; octet++)
-        codes[2 * octet + quartet] = (vu)_mm512_permutexvar_epi8((__m512i)spread_fields(pairs[octet / 2], octet % 2 * 16, 4), table);
+        codes[2 * octet + quartet] =
+            (vu)_mm512_permutexvar_epi8((__m512i)spread_fields(pairs[octet / 2], octet % 2 * 16, 4), table);
 }
 
 INLINE void octet_codes(grid kind, grid_indices indices, vu signs, vu codes[8]) {
@@ -80,7 +83,8 @@ INLINE void octet_codes(grid kind, grid_indices indices, vu signs, vu codes[8]) 
 
 INLINE void quartet_codes(grid kind, const vu low[2], vu high, vu signs, vu codes[8]) {
     UNROLLED for (int quartet = 0; quartet < 2; quartet++) {
-        const grid_indices indices = indices_of_bytes(pick_bytes(low[0], low[1], quartet ? 0x07050301 : 0x06040200), high, quartet, 2);
+        const grid_indices indices =
+            indices_of_bytes(pick_bytes(low[0], low[1], quartet ? 0x07050301 : 0x06040200), high, quartet, 2);
         expand_quartets(kind, look_up_plane(kind, 0, indices), look_up_plane(kind, 1, indices), signs, quartet, codes);
     }
 }

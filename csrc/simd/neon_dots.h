@@ -39,12 +39,14 @@ INLINE void dot_lanes(vi sums[][TILE_VECTORS], const vu *const *codes, const int
             int16x8_t low[TILE_VECTORS], high[TILE_VECTORS]; /* rows 0 and 1; rows 2 and 3 */
             UNROLLED for (int step = first; step < first + stretch; step++)
                 UNROLLED for (int v = 0; v < vectors; v++) {
-                    const int8x16_t a = (int8x16_t)codes[v][step], b = (int8x16_t)vdupq_n_s32(load_word(x[t] + 4 * step));
+                    const int8x16_t a = (int8x16_t)codes[v][step],
+                                    b = (int8x16_t)vdupq_n_s32(load_word(x[t] + 4 * step));
                     low[v] = step == first ? vmull_s8(vget_low_s8(a), vget_low_s8(b))
                                            : vmlal_s8(low[v], vget_low_s8(a), vget_low_s8(b));
                     high[v] = step == first ? vmull_high_s8(a, b) : vmlal_high_s8(high[v], a, b);
                 }
-            UNROLLED for (int v = 0; v < vectors; v++) sums[t][v] = vpadalq_s16(sums[t][v], vpaddq_s16(low[v], high[v]));
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[t][v] = vpadalq_s16(sums[t][v], vpaddq_s16(low[v], high[v]));
         }
 }
 
@@ -58,18 +60,21 @@ INLINE vu panel_codes(const vu codes[8], int j) {
 }
 
 /* One instruction multiplies eight activations of two tokens by eight codes of two rows. An odd token goes twice. */
-INLINE void dot_pairs(vi sums[][TILE_VECTORS], const vu *const *codes, const int8_t *const *x, int tokens, int begin, int end) {
+INLINE void dot_pairs(vi sums[][TILE_VECTORS], const vu *const *codes, const int8_t *const *x, int tokens, int begin,
+                      int end) {
     vi corners[TILE_TOKENS / 2][TILE_VECTORS][2]; /* [token pair][vector][row parity] */
     UNROLLED for (int t = 0; t < tokens; t += 2)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) /* a sum starts the same in every row */
-            corners[t / 2][v][0] = corners[t / 2][v][1] = (vi)first_halves((vu)sums[t][v], (vu)sums[at_most(t + 1, tokens - 1)][v]);
+            corners[t / 2][v][0] = corners[t / 2][v][1] =
+                (vi)first_halves((vu)sums[t][v], (vu)sums[at_most(t + 1, tokens - 1)][v]);
     UNROLLED for (int step = begin; step < end; step += 2)
         UNROLLED for (int t = 0; t < tokens; t += 2) {
             const vu a = (vu)load(x[t] + step / 4 * 16), b = (vu)load(x[at_most(t + 1, tokens - 1)] + step / 4 * 16);
             const int8x16_t inputs = (int8x16_t)(step % 4 ? second_halves(a, b) : first_halves(a, b));
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
                 UNROLLED for (int odd = 0; odd < 2; odd++)
-                    corners[t / 2][v][odd] = vmmlaq_s32(corners[t / 2][v][odd], inputs, (int8x16_t)codes[v][step + odd]);
+                    corners[t / 2][v][odd] =
+                        vmmlaq_s32(corners[t / 2][v][odd], inputs, (int8x16_t)codes[v][step + odd]);
         }
     UNROLLED for (int t = 0; t < tokens; t++)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
