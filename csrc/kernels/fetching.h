@@ -3,14 +3,14 @@
  * A kernel reads a strip of rows side by side, which defeats the hardware's prefetchers. So while it works it asks,
  * in address order, for the bytes a strip and a little further on in the stream of panels. It asks twice, since a
  * request is dropped whenever memory is busy, and a line that is then missed stalls the whole strip: on Zen 5 the
- * second request takes one token from 75% of a bare read to 95%. */
+ * second request takes one token from 75% of a bare read to over 90%. */
 #pragma once
 
 #include "kernels/products.h"
 #include "simd/simd.h"
 
 enum {
-    FETCH_PASSES = 2,
+    FETCH_PASSES = 3,  /* the most */
     FETCH_LEAD = 4096, /* beyond the strip, and between the passes: memory's latency times its bandwidth */
 };
 
