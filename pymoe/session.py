@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from pymoe.engine.loaded import Engine
-from pymoe.engine.runner import WHOLE_TOKENS
 from pymoe.engine.session_file import write_session
 from pymoe.errors import ContextError, InputError, PymoeError
 from pymoe.schedules.schedule import Schedule
@@ -36,7 +35,7 @@ class Session:
         with self._exclusively():
             check_fit(len(self) + len(tokens), self.ctx_size)
             # A step is all or nothing. Several run on a fork, which then takes the session's place.
-            context = self._context if len(tokens) <= min(runner.batch_tokens, WHOLE_TOKENS) else self._context.fork()
+            context = self._context if runner.is_one_step(len(tokens)) else self._context.fork()
             logits = runner.evaluate(context, tokens)[0]
             self._context = context
         return logits

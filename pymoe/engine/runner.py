@@ -68,9 +68,13 @@ class Runner:
     def context(self, schedule: Schedule) -> Context:
         return Context(self.storage, Policy(schedule, self.graph.mixtures))
 
+    def is_one_step(self, tokens: int) -> bool:
+        """Whether `evaluate` is sure to take that many tokens at once, and so to append all of them or none."""
+        return tokens <= min(self.batch_tokens, WHOLE_TOKENS)
+
     def evaluate(self, context: Context, ids: Sequence[int], wanted: int = 1, taps: Taps | None = None) -> np.ndarray:
         """Append any number of tokens. Returns float32 [wanted, vocabulary] for the last of them."""
-        if len(ids) <= min(self.batch_tokens, WHOLE_TOKENS):
+        if self.is_one_step(len(ids)):
             return self.step([Piece(context, ids, wanted)], taps)
         self.check_ids(ids)
         logits, skipped = np.empty((wanted, self.vocab_size), np.float32), len(ids) - wanted
