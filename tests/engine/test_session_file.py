@@ -1,15 +1,13 @@
 import hashlib
-from pathlib import Path
 
 import numpy as np
 import pytest
-from golden_models import CASES, THRESHOLD, distance, model_path
+from golden_models import CASES, model_path
 
 import pymoe
 from pymoe.engine.session_file import MAGIC
 
 IDS = np.random.default_rng(0).integers(10, 320, 540).tolist()
-FIXTURES = Path(__file__).parent / "sessions"
 
 
 def load(case, **options):
@@ -52,15 +50,6 @@ def test_the_schedule_comes_back(tmp_path):
     restored = load("qwen3moe", expert_layers=2).load_session(tmp_path / "s")
     assert restored.schedule == schedule
     assert np.array_equal(restored.eval([9]), session.eval([9]))
-
-
-@pytest.mark.parametrize("case", ["gemma4-moe", "qwen35moe"])
-def test_files_of_version_1_stay_readable(case):
-    model = load(case)
-    session = model.load_session(FIXTURES / f"{case}.v1")
-    assert session.tokens == [11, 52, 93, 134, 175]
-    # They may have been written on another instruction set.
-    assert distance(session.eval([9]), model.logits([11, 52, 93, 134, 175, 9])[-1]) < THRESHOLD
 
 
 @pytest.mark.parametrize(

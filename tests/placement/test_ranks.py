@@ -33,7 +33,7 @@ REORDERED = 1e-3
 
 
 def launch(*arguments, **variables):
-    paths = os.pathsep.join(map(str, (Path(pymoe.__file__).parents[1], HERE.parent)))
+    paths = os.pathsep.join(map(str, (Path(pymoe.__file__).parents[1], HERE.parent / "support")))
     environment = os.environ | {"PYTHONPATH": paths} | variables
     command = [MPIEXEC, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=PIPE, stderr=PIPE, text=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-GOLDEN = Path(__file__).parent / "golden"
+GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(folder.name for folder in GOLDEN.iterdir() if (folder / "model.gguf").exists())
 MOE_CASES = [case for case in CASES if case not in ("llama", "gemma4-dense")]
 THRESHOLD = 0.02
