@@ -45,7 +45,7 @@ MODULES = {
 
 def variants(source: str) -> dict[str, list[str]]:
     """The flags for each copy of a source file, by the folder that its object goes in."""
-    if Path(source).parent.name == "kernels":
+    if Path(source).parent == Path("csrc/kernels"):
         further = GRID_FLAGS if "avx512_vnni" in ISA_FLAGS and Path(source).stem == "grid_formats" else {}
         return {isa: [*OWN_FLAGS, *flags, f"-DPM_ISA={isa}"] for isa, flags in (ISA_FLAGS | further).items()}
     if source == "csrc/dispatch.c":
@@ -77,8 +77,8 @@ class ParallelBuild(build_ext):
 def main() -> None:
     extensions = [
         Extension(
-            f"pymoe.{name}",
-            [f"pymoe/{name}.pyx", *sources],
+            f"pymoe.kernels.{name}",
+            [f"pymoe/kernels/{name}.pyx", *sources],
             include_dirs=["csrc"],
             depends=glob("csrc/**/*.h", recursive=True),
             extra_compile_args=C_FLAGS,

@@ -22,15 +22,16 @@ from typing import Any
 
 import numpy as np
 
-from pymoe import _runtime, kernels, system
-from pymoe._kernels import Kernels, supported
+from pymoe import system
 from pymoe.benchmark.bandwidth import read_bandwidth
-from pymoe.engine.program import Program, address
+from pymoe.engine.program import Program, bare_step
 from pymoe.engine.threads import Workers, workers
 from pymoe.files.formats import FORMATS, Format
 from pymoe.graph.functions import picked_matmul
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
+from pymoe.kernels import isa as kernels
+from pymoe.kernels._kernels import Kernels, supported
 
 EXPERTS, ROWS, COLUMNS = 8, 768, 2048
 TOKENS = (1, 4, 32)
@@ -77,7 +78,7 @@ def burst(pool: Pool, isa: str, format: Format, tokens: int, threads: Workers) -
     program.floats(source, tokens)[:, 0] = np.random.default_rng(0).standard_normal((tokens, COLUMNS))
     counts, ids, _ = program.routing(routing.op, tokens)
     out = np.ones((tokens, EXPERTS, ROWS), np.float32)
-    step = _runtime.Step([([0] * tokens, 0, tokens, 0, 0, 0, 0)], 0, address(out), 0)
+    step = bare_step(tokens, out)
     steps, seconds = 0, 0.0
     while seconds < BURST_SECONDS:
         counts[:], ids[:] = EXPERTS, pool.next_picks(stack)

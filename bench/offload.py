@@ -18,13 +18,13 @@ import numpy as np
 
 import pymoe
 from pymoe import system
-from pymoe.budget.division import Footprint
-from pymoe.budget.forecast import disk_speed
-from pymoe.budget.streaming import READERS
-from pymoe.engine.loaded import Engine
-from pymoe.engine.placement import ExpertPlacement, Work
+from pymoe.engine.engine import Engine
+from pymoe.engine.step import ExpertPlacement, Work
 from pymoe.files.model_file import ModelFile
 from pymoe.graph.values import Graph
+from pymoe.placement.disk.division import Footprint
+from pymoe.placement.disk.forecast import disk_speed
+from pymoe.placement.disk.streaming import READERS
 
 MADV_RANDOM, MADV_WILLNEED = 1, 3
 WAYS = ("own cache", "page cache with advice", "page cache alone")
@@ -86,7 +86,7 @@ def time_one(way: str, args: argparse.Namespace) -> str:
 
 
 def speed(args: argparse.Namespace) -> None:
-    engine = Engine(args.model, placement=ExpertPlacement())
+    engine = Engine(args.model)
     print(f"disk: {disk_speed(engine.file, Footprint(engine.file, engine.graph), 1 << 30) / 1e9:.2f} GB/s")
     del engine
     for way in args.ways * args.rounds:

@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
-from pymoe.sources import DEFAULT_MODEL
+from pymoe.sources.paths import DEFAULT_MODEL
 
 VARIANTS = [
     *(f"stock:{dtype}:{kind}" for dtype in ("bfloat16", "float16", "float32") for kind in ("grouped_mm", "eager")),

@@ -9,9 +9,9 @@ import numpy as np
 
 import pymoe
 from pymoe.files.text import read_text
-from pymoe.search.calibration import spread
-from pymoe.search.prune import check_prunable, importance, most_important
-from pymoe.search.quality import measure, text_chunks
+from pymoe.quality.calibration import spread
+from pymoe.quality.perplexity import measure, text_chunks
+from pymoe.quality.prune import check_prunable, importance, most_important
 
 
 def main() -> None:

@@ -15,16 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import pymoe
-from pymoe.engine.loaded import Engine
+from pymoe.engine.engine import Engine
 from pymoe.files.atomic import write_whole
 from pymoe.files.text import read_text
-from pymoe.schedules.file import write_schedule
+from pymoe.quality.calibration import built_in_text, split_text, spread
+from pymoe.quality.chart import write_chart
+from pymoe.quality.perplexity import measure, text_chunks
+from pymoe.quality.speed import measure_speeds
+from pymoe.quality.tuning import Tuner
 from pymoe.schedules.schedule import Schedule
-from pymoe.search.calibration import built_in_text, split_text, spread
-from pymoe.search.chart import write_chart
-from pymoe.search.quality import measure, text_chunks
-from pymoe.search.speed import measure_speeds
-from pymoe.search.tuning import Tuner
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, PAGE, CHART = ROOT / "bench/quality_curve.json", ROOT / "docs/schedules.md", ROOT / "docs/quality-curve.svg"
@@ -42,7 +41,7 @@ def tuned_schedules(engine: Engine, folder: Path) -> dict[str, Schedule]:
     for budget in BUDGETS:
         found = tuner.for_budget(budget), tuner.uniform(budget), tuner.for_budget(budget, static=True)
         schedules |= {f"{budget} {kind}": schedule for kind, schedule in zip(KINDS, found, strict=True)}
-        write_schedule(folder / f"{budget}.json", found[0], engine.identity)
+        found[0].save(folder / f"{budget}.json")
     # The least change that there can be. Activations then round another way, and that alone is a divergence.
     schedules["noise"] = engine.rules.make(tuner.trained, expert_gain={min(engine.graph.mixtures): 1.0001})
     return schedules

@@ -12,14 +12,15 @@ import time
 import numpy as np
 from mpi4py import MPI
 
-import pymoe
 from pymoe.benchmark.plan import Case
 from pymoe.benchmark.timing import Stopwatch
+from pymoe.engine.engine import Engine
 from pymoe.engine.runner import Runner
-from pymoe.parallel.follower import Follower
-from pymoe.parallel.group import Group
-from pymoe.parallel.leader import Leader
-from pymoe.parallel.shares import portions
+from pymoe.placement.mapped import MappedExperts
+from pymoe.placement.mpi.follower import Follower
+from pymoe.placement.mpi.group import Group
+from pymoe.placement.mpi.leader import Leader
+from pymoe.placement.mpi.shares import portions
 
 DECODE, PREFILL = (
     Case(n_prompt=0, n_gen=16, n_depth=0, n_threads=1),
@@ -83,11 +84,11 @@ def main() -> None:
         MPI.COMM_WORLD.send(holding(group, *follower.runners.values()), 0)
         return
     leader = Leader(group)
-    shared = Stopwatch(pymoe.Model(leader.open(args.model, 1)))
+    shared = Stopwatch(engine := leader.open(args.model, 1), engine.file_schedule)
     shared.warm_up(DECODE)
     print(f"exchange at width {WIDTH}: {one * 1e6:.1f} us for a token, {many * 1e3:.1f} ms for 512")
     print(holding(group, shared.runner))
-    alone = Stopwatch(pymoe.load(args.model, threads=1, memory_budget="off"))
+    alone = Stopwatch(Engine(engine.file.path, 1, place=MappedExperts), engine.file_schedule)
     for case, rounds in (DECODE, args.rounds), (PREFILL, 3):
         seconds = np.array([[watch.seconds(case) for watch in (alone, shared)] for _ in range(rounds)])
         speeds, ratios = case.tokens / np.median(seconds, axis=0), seconds[:, 0] / seconds[:, 1]

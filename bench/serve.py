@@ -67,7 +67,7 @@ def serving(args: argparse.Namespace) -> Iterator[Server]:
             yield Server(int(port[1]), process.pid)
         finally:
             process.terminate()
-            sys.stderr.write(process.stderr.read())
+            sys.stderr.writelines(line for line in process.stderr if not line.startswith(("GET ", "POST ")))
 
 
 def stream_speed(server: Server, streams: int, tokens: int, seed: int) -> float:

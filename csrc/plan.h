@@ -27,7 +27,7 @@ typedef struct {
 } pm_matrix;
 
 /* Operands are named in each op's file under ops/. */
-typedef enum {
+typedef enum pm_op_kind {
     /* Row ops see one token. A chain of them runs while the row is in the first-level cache. */
     PM_EMBED,
     PM_NORM,
@@ -49,6 +49,9 @@ typedef enum {
     PM_ATTEND,
     PM_CONV,
     PM_SCAN,
+    /* These never run: their values are given, once or before each step. */
+    PM_GIVEN,
+    PM_INPUT,
 } pm_op_kind;
 
 typedef struct {
@@ -95,12 +98,12 @@ typedef struct {
 } pm_cache_options;
 
 typedef struct {
-    size_t offset; /* in a sequence's recurrent state */
+    size_t offset, journal; /* of the state and of its journal, in a sequence's recurrent memory */
     int taps, key_heads, key_width;
     bool corrects, decay_per_key, keys_alternate;
 } pm_state_options;
 
-enum { PM_OPERANDS = 5 };
+enum { PM_OPERANDS = 5, PM_JOURNAL = 16 };
 
 typedef struct {
     pm_op_kind kind;
@@ -145,6 +148,9 @@ typedef struct {
     /* A step reads one copy of the recurrent state and writes another, so an abandoned step harms nothing. */
     const char *state_before;
     char *state_after;
+    /* The last `tentative` tokens of a step, up to PM_JOURNAL, stay out of the state: what they would feed it goes
+     * in its journal. The next step first feeds it the `replayed` entries that were kept. */
+    int replayed, tentative;
 } pm_sequence;
 
 /* A sequence's tokens are adjacent, at consecutive positions. */

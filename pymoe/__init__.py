@@ -8,17 +8,19 @@ from pymoe.errors import ContextError, InputError, ModelError, PymoeError, Sched
 
 if TYPE_CHECKING:
     from pymoe import ops
-    from pymoe.engine.generation import Completion
-    from pymoe.loading import load_tokenizer
+    from pymoe.chat.formats import parse_reply
+    from pymoe.generation.stream import Stream
     from pymoe.model import Model, load
+    from pymoe.results import Completion, Event, Reply, ToolCall
     from pymoe.schedules.schedule import Schedule
     from pymoe.session import Session
-    from pymoe.text.replies import Reply, ToolCall, parse_reply
-    from pymoe.tracing.trace import Trace
+    from pymoe.sources.vocabulary import load_tokenizer
+    from pymoe.tracing.trace import Trace, Traces
 
 __all__ = [
     "Completion",
     "ContextError",
+    "Event",
     "InputError",
     "Model",
     "ModelError",
@@ -27,8 +29,10 @@ __all__ = [
     "Schedule",
     "ScheduleError",
     "Session",
+    "Stream",
     "ToolCall",
     "Trace",
+    "Traces",
     "__version__",
     "load",
     "load_tokenizer",
@@ -38,18 +42,21 @@ __all__ = [
 
 # Each name is imported on first use, so that `import pymoe` and `pymoe --help` need not wait for NumPy.
 _HOMES = {
-    "Completion": "engine.generation",
+    "Completion": "results",
+    "Event": "results",
     "Model": "model",
-    "Reply": "text.replies",
+    "Reply": "results",
     "Schedule": "schedules.schedule",
     "Session": "session",
-    "ToolCall": "text.replies",
+    "Stream": "generation.stream",
+    "ToolCall": "results",
     "Trace": "tracing.trace",
+    "Traces": "tracing.trace",
     "load": "model",
-    "load_tokenizer": "loading",
+    "load_tokenizer": "sources.vocabulary",
+    "parse_reply": "chat.formats",
     "offload": "offload",  # not in __all__, since it needs torch
     "ops": "ops",
-    "parse_reply": "text.replies",
 }
 
 

@@ -1,28 +1,36 @@
 """The public face of a model."""
 
 import copy
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from pymoe.budget.choice import placement_for
-from pymoe.engine.generation import Completion, Generation
-from pymoe.engine.loaded import Engine
-from pymoe.engine.placement import ExpertReads
-from pymoe.engine.sampler import Sampling
+from pymoe.chat.values import Tools
+from pymoe.engine.engine import Engine
 from pymoe.engine.session_file import read_session
-from pymoe.errors import PymoeError
+from pymoe.engine.step import ExpertReads
+from pymoe.errors import InputError, PymoeError
+from pymoe.generation.generator import Generator, Text, token_list
+from pymoe.generation.request import Messages, Request, Stops
+from pymoe.generation.scheduler import Activity
+from pymoe.generation.stream import Stream, Texts, results
+from pymoe.placement.choice import placement_for
+from pymoe.placement.disk.division import parse_size
+from pymoe.quality import calibration
+from pymoe.quality.perplexity import Quality, compare
+from pymoe.quality.prune import Pruning, prune
+from pymoe.quality.report import Tuning, tune
+from pymoe.results import Completion, Reply
 from pymoe.schedules.rules import ExpertLayers, Experts, PerLayer
 from pymoe.schedules.schedule import Schedule
-from pymoe.session import Session, check_fit, token_list
-from pymoe.sources import resolve
-from pymoe.text.replies import Reply
+from pymoe.session import Session, check_fit
+from pymoe.sources.paths import resolve
+from pymoe.text.tokenizer import Tokenizer
 from pymoe.tracing.recording import record_trace, record_values
-from pymoe.tracing.trace import Trace
-
-Stops = str | Iterable[str] | None
+from pymoe.tracing.trace import Trace, Traces
 
 
 def load(
@@ -37,28 +45,46 @@ def load(
     cache_type_v: str = "i16",
     prefer_resident: float = 0,
     progress: bool = False,
+    parallel: int | None = None,
+    cache_ram: int | str | None = None,
+    chat_template: str | None = None,
 ) -> "Model":
     """Open a GGUF file, a checkpoint folder or a Hub id. `progress` shows downloads and conversions on a terminal.
 
     Under a `memory_budget`, such as "4G", experts are read from the disk as they are picked. A model that does not fit
     gets one unless it is "off". `prefer_resident` then gives experts in memory that lead in the router's logits.
+    Up to `parallel` replies share each step, and earlier prompts are kept for reuse in up to `cache_ram` bytes.
     """
     place = placement_for(memory_budget, prefer_resident)
     engine = Engine(resolve(source, progress), threads, override_kv, (cache_type_k, cache_type_v), place)
-    return Model(engine, expert_layers, ctx_size)
+    return Model(engine, expert_layers, ctx_size, parallel=parallel, cache_ram=cache_ram, chat_template=chat_template)
 
 
 class Model:
     """Made by `load`. Any number of threads may use it at once.
 
     Wherever a method takes `expert_layers`, that schedule stands in for the model's in this one call.
+    `options` are the sampling settings and the others that docs/python.md lists.
     """
 
-    def __init__(self, engine: Engine, expert_layers: ExpertLayers | None = None, ctx_size: int | None = None) -> None:
-        self._open_engine: Engine | None = engine
+    def __init__(
+        self,
+        engine: Engine,
+        expert_layers: ExpertLayers | None = None,
+        ctx_size: int | None = None,
+        *,
+        parallel: int | None = None,
+        cache_ram: int | str | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        cache_bytes = None if cache_ram is None else 0 if cache_ram in (0, "0") else parse_size(cache_ram, "cache_ram")
+        self._open: Generator | None = Generator(engine, parallel, cache_bytes, chat_template)
         self.path, self.architecture = engine.file.path, engine.config.architecture
         self.vocab_size, self.ctx_size = engine.vocab_size, engine.context_size(ctx_size)
         self.threads = engine.runner.workers.count
+        #: The routing that the file gives, and for each block with experts, the most that a token can run.
+        self.file_schedule = engine.file_schedule
+        self.expert_limits = {layer: mixture.limit for layer, mixture in engine.graph.mixtures.items()}
         self._schedule = engine.default_schedule if expert_layers is None else engine.rules.make(expert_layers)
 
     @property
@@ -75,6 +101,18 @@ class Model:
         """Under a memory budget, the `budget`, `hits`, `misses`, `hit_rate` and `bytes_read` so far. Otherwise None."""
         return copy.copy(self._engine().placement.reads)
 
+    @property
+    def activity(self) -> Activity:
+        return self._generator().scheduler.activity
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._engine().tokenizer
+
+    @property
+    def chat_template(self) -> str:
+        return self._generator().template.source()
+
     def make_schedule(
         self,
         expert_layers: ExpertLayers | None = None,
@@ -83,20 +121,21 @@ class Model:
         floor: PerLayer | None = None,
         ban: Experts | None = None,
         force: Experts | None = None,
+        gain: PerLayer | None = None,
     ) -> Schedule:
         """A checked schedule to pass as `expert_layers`: the given one, or the model's, with further rules.
 
         `rescale` keeps the routed output at its trained size. `floor` drops picks of less weight. `ban` and `force`
-        map layers to experts that are never picked, and to those that every token runs.
+        map layers to experts that are never picked, and to those that every token runs. `gain` scales the weights.
         """
         base = self._schedule if expert_layers is None else expert_layers
-        return self._engine().rules.make(base, rescale, floor, expert_ban=ban, expert_force=force)
+        return self._engine().rules.make(base, rescale, floor, gain, ban, force)
 
     def tokenize(self, text: str, add_special: bool = True) -> list[int]:
-        return self._engine().tokenizer.encode(text, add_special)
+        return self.tokenizer.encode(text, add_special)
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self._engine().tokenizer.decode(token_list(ids))
+        return self.tokenizer.decode(token_list(ids))
 
     def logits(self, ids: Iterable[int], expert_layers: ExpertLayers | None = None) -> np.ndarray:
         """float32 [len(ids), vocabulary], from an empty context."""
@@ -104,25 +143,37 @@ class Model:
         check_fit(len(tokens), self.ctx_size)
         return runner.evaluate(runner.context(self.make_schedule(expert_layers)), tokens, len(tokens))
 
+    def score(
+        self, context: Text, continuations: Iterable[Text], expert_layers: ExpertLayers | None = None
+    ) -> list[float]:
+        """The summed log-probability of each continuation. The context is evaluated once."""
+        if not (start := self._tokens(context)):
+            raise InputError("the context has no tokens, so nothing predicts a continuation's first")
+        ids = self._generator().ids
+        prompts = [start + ids(text, self.ctx_size, continues=True) for text in _listed(continuations, "continuations")]
+        streams = self.submit(prompts, expert_layers=expert_layers, max_tokens=0, score_from=len(start))
+        results(streams)
+        return [math.fsum(token.logprob for token in stream.prompt_logprobs) for stream in streams]
+
     def trace(
         self,
-        ids: str | Iterable[int],
+        ids: Text,
         expert_layers: ExpertLayers | None = None,
         *,
         max_tokens: int | None = 0,
         stop: Stops = None,
-        **sampling: Any,
+        **options: Any,
     ) -> Trace:
         """The routing of a text or its ids, and of up to `max_tokens` more that are generated as by `generate`."""
-        engine, schedule = self._engine(), self.make_schedule(expert_layers)
-        tokens, settings = self._tokens(ids), Sampling.from_file(engine.metadata, **sampling)
-        if max_tokens == 0:
-            return record_trace(engine, tokens, schedule)
-        generation = Generation(engine.tokenizer, tokens, settings, self.ctx_size, max_tokens, stop)
-        return record_trace(engine, tokens, schedule, generation)
+        request = Request.of(options | {"max_tokens": max_tokens, "stop": stop}, is_chat=False)
+        schedule = self.make_schedule(expert_layers)
+        return record_trace(self._generator(), self._tokens(ids), schedule, request, self.ctx_size)
+
+    def trace_many(self, texts: Iterable[Text], expert_layers: ExpertLayers | None = None, **options: Any) -> Traces:
+        return Traces(self.trace(text, expert_layers, **options) for text in _listed(texts, "texts"))
 
     def tap(
-        self, ids: str | Iterable[int], patterns: str | Iterable[str], expert_layers: ExpertLayers | None = None
+        self, ids: Text, patterns: str | Iterable[str], expert_layers: ExpertLayers | None = None
     ) -> dict[str, np.ndarray]:
         """The intermediate values whose names match a shell pattern, such as `blk.*.out`, from an empty context.
 
@@ -131,69 +182,152 @@ class Model:
         return record_values(self._engine(), self._tokens(ids), patterns, self.make_schedule(expert_layers))
 
     def session(self, expert_layers: ExpertLayers | None = None, ctx_size: int | None = None) -> Session:
-        size = self.ctx_size if ctx_size is None else self._engine().context_size(ctx_size)
-        return Session(self._engine, self.make_schedule(expert_layers), size)
+        context = self._engine().runner.context(self.make_schedule(expert_layers))
+        return Session(self._generator, context, self._size(ctx_size))
 
     def load_session(self, path: str | os.PathLike[str], ctx_size: int | None = None) -> Session:
         """A session as `Session.save` left it, with its schedule. It must come from this model, opened alike."""
-        session = self.session(ctx_size=ctx_size)
-        session._context = read_session(path, self._engine(), session.ctx_size)
-        session.schedule = session._context.policy.schedule
-        return session
+        return Session(self._generator, read_session(path, self._engine(), self._size(ctx_size)), self._size(ctx_size))
+
+    def submit(
+        self,
+        prompts: Iterable[Text] | None = None,
+        *,
+        conversations: Iterable[Messages] | None = None,
+        expert_layers: ExpertLayers | None = None,
+        **options: Any,
+    ) -> list[Stream]:
+        """Begin `n` replies to each prompt, or to each conversation. Every call that generates is a view of this."""
+        if (prompts is None) == (conversations is None):
+            raise InputError("expected either prompts or conversations")
+        generator, schedule = self._generator(), self.make_schedule(expert_layers)
+        request = Request.of(options, is_chat=prompts is None)
+        if prompts is None:
+            return generator.answer(_listed(conversations, "conversations"), request, schedule, self.ctx_size)
+        return generator.complete(_listed(prompts, "prompts"), request, schedule, self.ctx_size)
 
     def generate(
         self,
-        prompt: str | Iterable[int],
+        prompt: Text,
         max_tokens: int | None = None,
         *,
         stop: Stops = None,
         expert_layers: ExpertLayers | None = None,
-        **sampling: Any,
+        **options: Any,
     ) -> Completion:
-        """Continue a text or its ids, with no chat template, until a stop, `max_tokens` or the end of the context.
-
-        Sampling takes `temperature`, `top_k`, `top_p`, `min_p`, `repeat_penalty`, `repeat_last_n`,
-        `presence_penalty`, `frequency_penalty`, `logit_bias` and `seed`.
-        """
-        generation, pieces = self._start(prompt, max_tokens, stop, expert_layers, sampling)
-        for _ in pieces:
-            pass
-        return generation.completion()
+        """Continue a text or its ids, with no chat template, until a stop, `max_tokens` or the end of the context."""
+        return self.generate_many([prompt], max_tokens, stop=stop, expert_layers=expert_layers, **_one(options))[0]
 
     def stream(
         self,
-        prompt: str | Iterable[int],
+        prompt: Text,
         max_tokens: int | None = None,
         *,
         stop: Stops = None,
         expert_layers: ExpertLayers | None = None,
-        **sampling: Any,
-    ) -> Iterator[str]:
+        **options: Any,
+    ) -> Texts:
         """As `generate`, in pieces of text as they become certain."""
-        return filter(None, self._start(prompt, max_tokens, stop, expert_layers, sampling)[1])
+        options = _one(options) | {"max_tokens": max_tokens, "stop": stop, "expert_layers": expert_layers}
+        return Texts(self.submit([prompt], **options)[0])
+
+    def generate_many(self, prompts: Iterable[Text], max_tokens: int | None = None, **options: Any) -> list[Completion]:
+        return results(self.submit(prompts, max_tokens=max_tokens, **options))
+
+    async def agenerate(self, prompt: Text, max_tokens: int | None = None, **options: Any) -> Completion:
+        """As `generate`. Cancelling the task ends the reply."""
+        return await self._aside(prompts=[prompt], max_tokens=max_tokens, **_one(options))
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        messages: Messages,
+        tools: Tools | None = None,
         max_tokens: int | None = None,
         *,
         stop: Stops = None,
         expert_layers: ExpertLayers | None = None,
-        **sampling: Any,
+        **options: Any,
     ) -> Reply:
         """The assistant's next message. Messages and tools are shaped as in the OpenAI API."""
-        template = self._engine().template
-        prompt = template.render(messages, tools)
-        parser = template.reply_parser(prompt, tools)
-        for text in self._start(prompt.ids, max_tokens, stop, expert_layers, sampling, special=True)[1]:
-            parser.push(text)
-        parser.finish()
-        return parser.reply
+        return self.chat_many([messages], tools, max_tokens, stop=stop, expert_layers=expert_layers, **_one(options))[0]
+
+    def stream_chat(
+        self, messages: Messages, tools: Tools | None = None, max_tokens: int | None = None, **options: Any
+    ) -> Stream:
+        return self.submit(conversations=[messages], tools=tools, max_tokens=max_tokens, **_one(options))[0]
+
+    def chat_many(
+        self,
+        conversations: Iterable[Messages],
+        tools: Tools | None = None,
+        max_tokens: int | None = None,
+        **options: Any,
+    ) -> list[Reply]:
+        return results(self.submit(conversations=conversations, tools=tools, max_tokens=max_tokens, **options))
+
+    async def achat(
+        self, messages: Messages, tools: Tools | None = None, max_tokens: int | None = None, **options: Any
+    ) -> Reply:
+        """As `chat`. Cancelling the task ends the reply."""
+        return await self._aside(conversations=[messages], tools=tools, max_tokens=max_tokens, **_one(options))
+
+    def apply_template(self, messages: Messages, tools: Tools | None = None, **options: Any) -> list[int]:
+        """The ids of the prompt that `chat` would answer."""
+        return self._generator().render(messages, Request.of(options | {"tools": tools}, is_chat=True), None).ids
+
+    def perplexity(
+        self,
+        text: str,
+        expert_layers: ExpertLayers | None = None,
+        *,
+        against: "Model | ExpertLayers | None" = None,
+        ctx_size: int = 512,
+        chunks: int | None = None,
+        progress: bool = False,
+    ) -> Quality:
+        """How well the model predicts a text, and how far it strays from another model or schedule.
+
+        That is the file's own routing unless `against` names one. The second half of each chunk is scored.
+        """
+        other = against if isinstance(against, Model) else self
+        base = other.schedule if other is against else self.file_schedule if against is None else against
+        ours, theirs = (self._engine(), self.make_schedule(expert_layers)), (other._engine(), other.make_schedule(base))  # type: ignore[arg-type]
+        return compare(ours, theirs, text, ctx_size, chunks, progress)
+
+    def tune(
+        self,
+        text: str | None = None,
+        *,
+        budget: float | None = None,
+        max_kl: float | None = None,
+        static: bool = False,
+        ctx_size: int = calibration.CHUNK_TOKENS,
+        chunks: int = calibration.MOST_CHUNKS,
+        progress: bool = False,
+    ) -> Tuning:
+        """The schedule that strays least for a `budget` share of the expert bytes, or the cheapest within `max_kl`."""
+        return tune(self._engine(), text, budget, max_kl, static, ctx_size, chunks, progress)
+
+    def prune(
+        self,
+        text: str,
+        keep: int,
+        path: str | os.PathLike[str],
+        *,
+        ctx_size: int = 512,
+        chunks: int | None = 32,
+        progress: bool = False,
+    ) -> Pruning:
+        """Write a copy with only the `keep` experts of each layer that the text needs most."""
+        return prune(self._engine(), self._schedule, text, keep, path, ctx_size, chunks, progress)
+
+    def check_file(self) -> None:
+        """Raise `ModelError` if the model runs under a memory budget and its file has changed."""
+        self._engine().placement.check_file()
 
     def close(self) -> None:
         """Let go of the file and the threads. A call that is under way in another thread finishes first."""
-        self._open_engine = None
+        self._open = None
 
     def __enter__(self) -> "Model":
         return self
@@ -204,29 +338,36 @@ class Model:
     def __repr__(self) -> str:
         return f"<pymoe.Model {self.architecture} from {str(self.path)!r}>"
 
-    def _engine(self) -> Engine:
-        if (engine := self._open_engine) is None:
+    def _generator(self) -> Generator:
+        if (generator := self._open) is None:
             raise PymoeError("the model is closed")
-        return engine
+        return generator
 
-    def _tokens(self, text_or_ids: str | Iterable[int]) -> list[int]:
-        tokens = self.tokenize(text_or_ids) if isinstance(text_or_ids, str) else token_list(text_or_ids)
+    def _engine(self) -> Engine:
+        return self._generator().engine
+
+    def _size(self, ctx_size: int | None) -> int:
+        return self.ctx_size if ctx_size is None else self._engine().context_size(ctx_size)
+
+    def _tokens(self, text: Text) -> list[int]:
+        tokens = self._generator().ids(text, self.ctx_size)
         check_fit(len(tokens), self.ctx_size)
         return tokens
 
-    def _start(
-        self,
-        prompt: str | Iterable[int],
-        max_tokens: int | None,
-        stop: Stops,
-        expert_layers: ExpertLayers | None,
-        sampling: Mapping[str, Any],
-        special: bool = False,
-    ) -> tuple[Generation, Iterator[str]]:
-        engine = self._engine()
-        ids = self.tokenize(prompt) if isinstance(prompt, str) else token_list(prompt)
-        settings = Sampling.from_file(engine.metadata, **sampling)
-        generation = Generation(engine.tokenizer, ids, settings, self.ctx_size, max_tokens, stop, special)
-        engine.runner.check_ids(ids)
-        context = engine.runner.context(self.make_schedule(expert_layers))
-        return generation, generation.run(engine.runner, context)
+    async def _aside(self, **arguments: Any) -> Any:
+        """Templates and grammars may take long, so they too stay off the event loop."""
+        import asyncio
+
+        return await (await asyncio.to_thread(self.submit, **arguments))[0]
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise InputError(f"{name} is {given!r:.60}; expected a list of them")
+    return list(given)
+
+
+def _one(options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("n") not in (None, 1):
+        raise InputError("this call gives one reply; for `n` of them, use generate_many or chat_many")
+    return options

@@ -9,15 +9,15 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymoe import _runtime, kernels
-from pymoe.engine.program import Program, address
+from pymoe.engine.program import Program, bare_step
 from pymoe.engine.threads import workers
 from pymoe.errors import InputError
 from pymoe.files.formats import FORMATS, Format, format_named
 from pymoe.graph.functions import matmul, picked_matmul
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
-from pymoe.quantize import quantize
+from pymoe.kernels import isa as kernels
+from pymoe.kernels.quantize import quantize
 
 __all__ = ["dequantize", "isa", "mul_mat", "mul_mat_id", "quantize"]
 
@@ -83,7 +83,7 @@ def _multiply(
         if ids is not None:
             counts, picks, _ = program.routing(routing.op, count)
             counts[:], picks[:] = slots, ids[start : start + count]
-        program.run(_runtime.Step([([0] * count, 0, count, 0, 0, 0, 0)], 0, address(out[start:]), 0))
+        program.run(bare_step(count, out[start:]))
     return out
 
 

@@ -2,71 +2,127 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymoe.engine.loaded import Engine
+from pymoe.engine.cache import Context
 from pymoe.engine.session_file import write_session
 from pymoe.errors import ContextError, InputError, PymoeError
-from pymoe.schedules.schedule import Schedule
+from pymoe.generation.generator import Generator, Text, token_list
+from pymoe.generation.request import Request
+from pymoe.results import Completion
+
+#: Where a cache forgets, a session keeps this many earlier contexts to rewind to, at least that many tokens apart.
+_CHECKPOINTS, _APART = 4, 64
+
+
+class _State(NamedTuple):
+    """Replaced whole, so that no interruption can leave half of a change."""
+
+    context: Context
+    #: The session's tokens that follow the context's. They run with the next ones.
+    owed: list[int]
+    earlier: tuple[Context, ...] = ()
+
+    def kept(self) -> tuple[Context, ...]:
+        """The earlier contexts, once this one is among them."""
+        return (*self.earlier[1 - _CHECKPOINTS :], self.context) if self.context.storage.layout.forgets else ()
+
+    def rewound(self, length: int) -> "_State":
+        """Its context is its own, and may be advanced."""
+        ids, contexts = (self.context.tokens + self.owed)[:length], (*self.earlier, self.context)
+        context = max(
+            (context for context in contexts if context.can_rewind(min(len(context), length))),
+            key=len,
+            default=None,
+        )
+        context = context.fork(min(len(context), length)) if context else self.context.fork(0)
+        return _State(context, ids[len(context) :], tuple(other for other in self.earlier if len(other) <= length))
 
 
 class Session:
-    """Made by `Model.session`. One thread uses it at a time; different sessions may be used at once."""
+    """Made by `Model.session`. One thread uses it at a time; different sessions may be used at once.
 
-    def __init__(self, engine: Callable[[], Engine], schedule: Schedule, ctx_size: int) -> None:
-        self.schedule, self.ctx_size = schedule, ctx_size
-        self._engine = engine
-        self._context = engine().runner.context(schedule)
+    On an error or Ctrl-C, a call leaves it as it was.
+    """
+
+    def __init__(self, generator: Callable[[], Generator], context: Context, ctx_size: int) -> None:
+        self.schedule, self.ctx_size = context.policy.schedule, ctx_size
+        self._generator, self._state = generator, _State(context, [])
         self._in_use = threading.Lock()
 
     def __len__(self) -> int:
-        return len(self._context)
+        return len(self._state.context) + len(self._state.owed)
 
     @property
     def tokens(self) -> list[int]:
-        return list(self._context.tokens)
+        return self._state.context.tokens + self._state.owed
 
     def eval(self, ids: Iterable[int]) -> np.ndarray:
-        """Append tokens and return float32 [vocabulary] for the last. On any error or Ctrl-C, none are appended."""
-        tokens, runner = token_list(ids), self._engine().runner
-        with self._exclusively():
+        """Append tokens and return float32 [vocabulary] for the last."""
+        tokens, runner = token_list(ids), self._generator().engine.runner
+        with self._lock():
+            runner.check_ids(tokens)
             check_fit(len(self) + len(tokens), self.ctx_size)
+            context, owed, earlier = self._state
+            wants_checkpoint = len(tokens) > 1 or len(context) - len(earlier[-1] if earlier else ()) >= _APART
             # A step is all or nothing. Several run on a fork, which then takes the session's place.
-            context = self._context if runner.is_one_step(len(tokens)) else self._context.fork()
-            logits = runner.evaluate(context, tokens)[0]
-            self._context = context
+            if owed or not runner.is_one_step(len(tokens)) or (wants_checkpoint and runner.storage.layout.forgets):
+                context, earlier = context.fork(), self._state.kept()
+            logits = runner.evaluate(context, owed + tokens, tentative=True)[0]
+            self._state = _State(context, [], earlier)
         return logits
+
+    def generate(self, prompt: Text = (), max_tokens: int | None = None, **options: Any) -> Completion:
+        """As `Model.generate`, after the session's tokens. The prompt and the tokens generated join them."""
+        generator, request = self._generator(), Request.of(options | {"max_tokens": max_tokens}, is_chat=False)
+        with self._lock():
+            ids = self.tokens + generator.ids(prompt, self.ctx_size, continues=bool(len(self)))
+            context = self._state.rewound(min(len(self), max(len(ids) - 1, 0))).context
+            completion = generator.resume(context, ids, request, self.ctx_size)
+            self._state = _State(context, (ids + completion.tokens)[len(context) :], self._state.kept())
+        return completion
+
+    def fork(self) -> "Session":
+        """A session that goes its own way from here. The two share memory for as long as they can."""
+        with self._lock():
+            other = Session(self._generator, self._state.context.fork(), self.ctx_size)
+            other._state = self._state._replace(context=other._state.context)
+        return other
+
+    __copy__ = fork
+
+    def rewind(self, length: int) -> None:
+        """Keep the first `length` tokens. What a cache has forgotten is evaluated again with the next tokens."""
+        with self._lock():
+            if not hasattr(length, "__index__") or not 0 <= length <= len(self):
+                raise InputError(f"cannot rewind to {length!r:.40} tokens; expected 0 to {len(self)}")
+            context, owed, earlier = self._state
+            if not owed and context.can_rewind(length) and all(len(other) <= length for other in earlier):
+                context.rewind(int(length))
+            else:
+                self._state = self._state.rewound(int(length))
 
     def reset(self) -> None:
         """Forget every token."""
-        with self._exclusively():
-            self._context.rewind(0)
+        self.rewind(0)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens, the schedule and the cache to a file, for `Model.load_session`."""
-        with self._exclusively():
-            write_session(path, self._engine(), self._context)
+        engine = self._generator().engine
+        with self._lock():
+            context = self._state.context
+            if self._state.owed or (context.state and context.reach.tentative):  # a plain step settles both
+                context, owed, _ = self._state.rewound(len(self) - 1)
+                engine.runner.evaluate(context, owed + self.tokens[-1:], wanted=0)
+            write_session(path, engine, context)
 
-    @contextmanager
-    def _exclusively(self) -> Iterator[None]:
-        if not self._in_use.acquire(blocking=False):
+    def _lock(self) -> Any:
+        if self._in_use.locked():
             raise PymoeError("the session is in use by another thread; give each thread a session of its own")
-        try:
-            yield
-        finally:
-            self._in_use.release()
-
-
-def token_list(ids: Iterable[int]) -> list[int]:
-    if not isinstance(ids, str | bytes):
-        try:
-            return [token.__index__() for token in (ids.tolist() if isinstance(ids, np.ndarray) else ids)]
-        except (TypeError, AttributeError):
-            pass
-    raise InputError(f"the token ids are {ids!r:.60}; expected a flat sequence of integers")
+        return self._in_use
 
 
 def check_fit(tokens: int, ctx_size: int) -> None:

@@ -8,7 +8,7 @@ from golden_models import model_path
 
 import pymoe
 from pymoe.engine.program import Program
-from pymoe.engine.sampler import Sampler
+from pymoe.generation.sampler import Sampler
 
 PROMPT, IDS = "the experts", list(range(40, 60))
 QUESTION = [{"role": "user", "content": "Weather?"}]
@@ -97,7 +97,7 @@ def test_bad_arguments_fail_at_the_call(model, method, prompt, options):
 
 
 def test_chat_continues_the_rendered_prompt(model):
-    ids = model._engine().template.render(QUESTION).ids
+    ids = model.apply_template(QUESTION)
     assert model.chat(QUESTION, max_tokens=8, seed=3).content == model.generate(ids, 8, seed=3).text
 
 

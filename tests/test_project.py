@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -14,17 +15,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # A module imports only from its own part and from earlier levels.
 LEVELS = [
-    ["_version", "errors", "_kernels", "_runtime", "_quantize"],
-    ["system", "progress"],
+    ["_version", "errors", "results"],
+    ["system", "progress", "interrupts"],
     ["files"],
-    ["kernels", "quantize", "graph", "text"],
-    ["blocks", "convert", "schedules"],
-    ["models", "hub"],
-    ["sources"],
-    ["engine", "loading"],
-    ["batching", "budget", "ops", "session", "tracing"],
+    ["kernels", "text"],
+    ["graph", "chat", "checkpoints"],
+    ["models", "schedules"],
+    ["convert", "engine"],
+    ["sources", "generation", "ops", "quality", "benchmark"],
+    ["placement", "session", "tracing"],
     ["model"],
-    ["benchmark", "offload", "parallel", "search", "serve"],
+    ["offload", "serve"],
     ["cli"],
     ["__init__", "__main__"],
 ]
@@ -52,19 +53,29 @@ def test_every_public_name_is_there():
     assert all(getattr(pymoe, name) for name in pymoe.__all__)
 
 
-def imported_parts(source):
+def imports(source):
+    """Dotted names, within pymoe. One that `pymoe` exports stands for its home."""
     for node in ast.walk(ast.parse(source.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("pymoe."))
+            homes = pymoe._HOMES if node.module == "pymoe" else {}
+            yield from (f"{node.module}.{homes.get(alias.name, alias.name)}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+SOURCES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "pymoe").rglob("*.py")}
+IMPORTS = {module: {name for name in imports(path) if name.startswith("pymoe.")} for module, path in SOURCES.items()}
 
 
 def test_imports_point_one_way():
-    backwards = []
-    for source in (ROOT / "pymoe").rglob("*.py"):
-        own = source.relative_to(ROOT / "pymoe").parts[0].removesuffix(".py")
-        wrong = {part for part in imported_parts(source) if part != own and LEVEL_OF[part] >= LEVEL_OF[own]}
-        backwards += [f"{source.relative_to(ROOT)} imports {part}" for part in wrong]
-    assert backwards == []
+    parts = {(module.split(".")[1], name.split(".")[1]) for module, names in IMPORTS.items() for name in names}
+    assert [(own, part) for own, part in parts if part != own and LEVEL_OF[part] >= LEVEL_OF[own]] == []
+
+
+def test_no_modules_import_each_other():
+    graph = {module: {*names, *(name.rpartition(".")[0] for name in names)} for module, names in IMPORTS.items()}
+    assert set(SOURCES) <= set(TopologicalSorter(graph).static_order())
+
+
+def test_only_the_model_reaches_into_itself():
+    assert [module for module, path in SOURCES.items() if "._engine()" in path.read_text("utf-8")] == ["pymoe.model"]

@@ -2,7 +2,8 @@
 
 import time
 
-from pymoe import _runtime, system
+from pymoe import system
+from pymoe.kernels import _runtime
 
 _MEGABYTE = 1 << 20
 # Far more than the caches that the threads can reach, and tens of milliseconds for each read.

@@ -26,7 +26,7 @@ def compare(
 ) -> list[dict[str, Any]]:
     """A row for each case and engine. `watches` are by thread count; `advance` hears of each case that was timed."""
     cases = list(plan)
-    engine = watches[plan.threads[0]].model._engine()
+    engine = watches[plan.threads[0]].engine
     seconds: defaultdict[tuple[Case, Peer | None], list[float]] = defaultdict(list)
     bandwidth = dict.fromkeys(plan.threads, 0.0)
     for _ in range(rounds):
@@ -46,7 +46,7 @@ def compare(
     rows = []
     for case in cases:
         watch, limit = watches[case.n_threads], bandwidth[case.n_threads]
-        ours = _row(OURS, case, seconds[case, None]) | _traffic(watch, watch.model.schedule, case, limit)
+        ours = _row(OURS, case, seconds[case, None]) | _traffic(watch, watch.schedule, case, limit)
         theirs = [
             _row(peer.name, case, seconds[case, peer])
             | _traffic(watch, engine.file_schedule, case, limit)
@@ -56,7 +56,7 @@ def compare(
         # A peer whose speed could not be told may have been the fastest.
         if theirs and all(math.isfinite(row["median_ts"]) for row in theirs):
             ours["ratio"] = ours["median_ts"] / max(row["median_ts"] for row in theirs)
-        ours |= {"isa": watch.runner.kernels.name, "schedule": list(watch.model.schedule)}
+        ours |= {"isa": watch.runner.kernels.name, "schedule": list(watch.schedule)}
         for row in ours, *theirs:
             if case.n_gen and row["bytes_per_token"] is not None:
                 row["bandwidth_share"] = row["median_ts"] * (row["bytes_per_token"] + row["cache_bytes"]) / limit

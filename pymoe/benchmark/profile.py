@@ -17,7 +17,7 @@ OUTSIDE = "outside the runtime"
 
 def profile(watch: Stopwatch, case: Case, repetitions: int) -> dict[str, Any]:
     """Stages that do the same in different layers are added up. Times are for one repetition."""
-    runner, schedule = watch.runner, watch.model.schedule
+    runner, schedule = watch.runner, watch.schedule
     watch.warm_up(case)
     program = runner.program(runner.context(schedule).policy.slots)
     program.take_timings()
@@ -58,6 +58,6 @@ def profile(watch: Stopwatch, case: Case, repetitions: int) -> dict[str, Any]:
 
 def _label(stage: list[Op]) -> str:
     if stage[0].kind not in WIDE_KINDS:
-        return f"rows: {' '.join(dict.fromkeys(op.kind for op in stage))}"
-    names = (name for op in stage for name in [matrix.name for matrix in op.matrices] or [op.kind])
+        return f"rows: {' '.join(dict.fromkeys(op.kind.name.lower() for op in stage))}"
+    names = (name for op in stage for name in [matrix.name for matrix in op.matrices] or [op.kind.name.lower()])
     return " ".join(dict.fromkeys(re.sub(r"^blk\.\d+\.|\.weight$", "", name) for name in names))

@@ -5,17 +5,18 @@ import time
 
 from pymoe.benchmark.plan import Case
 from pymoe.engine.cache import Context
-from pymoe.model import Model
+from pymoe.engine.engine import Engine
+from pymoe.schedules.schedule import Schedule
 
 
 class Stopwatch:
-    """Times cases on one model, under its schedule. The context of each depth is filled once, and then forked."""
+    """Times cases on one model, under one schedule. The context of each depth is filled once, and then forked."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.runner = model, model._engine().runner
+    def __init__(self, engine: Engine, schedule: Schedule) -> None:
+        self.engine, self.runner, self.schedule = engine, engine.runner, schedule
         self._filled: dict[int, Context] = {}
         self._random = random.Random(0)
-        model._engine().placement.wait_until_loaded()
+        engine.placement.wait_until_loaded()
 
     def warm_up(self, case: Case) -> None:
         self.seconds(case._replace(n_prompt=min(case.n_prompt, self.runner.batch_tokens), n_gen=min(case.n_gen, 1)))
@@ -29,7 +30,7 @@ class Stopwatch:
 
     def _context(self, depth: int) -> Context:
         if depth not in self._filled:
-            context = self.runner.context(self.model.schedule)
+            context = self.runner.context(self.schedule)
             if depth:
                 self.runner.evaluate(context, self._ids(depth))
             self._filled[depth] = context

@@ -12,7 +12,7 @@ from pymoe.benchmark.profile import profile
 from pymoe.benchmark.tables import csv_table, profile_table, speed_table
 from pymoe.benchmark.timing import Stopwatch
 from pymoe.cli.console import note, print_json, progress_bar
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_engine
 from pymoe.errors import InputError
 from pymoe.session import check_fit
 from pymoe.system import default_threads
@@ -66,11 +66,13 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
             raise InputError(f"the number of {name} is {count}; expected at least 1")
     for peer in peers:
         peer.check(plan)
-    watches = {threads: Stopwatch(open_model(args, hint=False, threads=threads)) for threads in plan.threads}
-    model = watches[plan.threads[0]].model
+    engines = {threads: open_engine(args, threads) for threads in plan.threads}
+    engine = engines[plan.threads[0]]
+    schedule = chosen_schedule(args, engine)
+    watches = {threads: Stopwatch(each, schedule) for threads, each in engines.items()}
     if args.ctx_size:  # as in llama-bench, the model's own length is no limit
-        check_fit(max(case.positions.stop for case in plan), model.ctx_size)
-    if peers and model.schedule != model._engine().file_schedule:
+        check_fit(max(case.positions.stop for case in plan), engine.context_size(args.ctx_size))
+    if peers and schedule != engine.file_schedule:
         note("note: the peers run the file's own routing, not this schedule")
 
     with progress_bar("bench", rounds * len(list(plan)) * (1 + len(peers)), "test") as advance:

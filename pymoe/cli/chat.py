@@ -7,16 +7,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
 
-from pymoe.batching.job import Job
-from pymoe.batching.prefixes import PrefixCache, default_cache_bytes
-from pymoe.batching.scheduler import Scheduler
 from pymoe.cli.console import note
 from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
-from pymoe.cli.run import SAMPLING_FLAGS, add_reply_arguments, parsed, show, token_limit
-from pymoe.engine.generation import Generation
-from pymoe.engine.sampler import Sampling
+from pymoe.cli.replies import (
+    SAMPLING_FLAGS,
+    add_reply_arguments,
+    chat_template,
+    fills_context,
+    opening_messages,
+    reply_options,
+    show,
+)
 from pymoe.errors import ContextError, InputError
 from pymoe.schedules.syntax import format_counts
 
@@ -25,8 +27,6 @@ _HELP = """\
 /clear           start a new conversation
 /exit            leave, as Ctrl-D does
 Ctrl-C stops a reply. A line that ends in \\ goes on in the next."""
-# Enough for the checkpoints of the last two turns.
-_KEPT_CONTEXTS = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,64 +82,41 @@ def _messages() -> Iterator[str]:
 
 class _Chat:
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self._max_tokens, self._model = args, token_limit(args), open_model(args, hint=False)
-        self._engine = self._model._engine()
-        settings = {name: getattr(args, name) for name in SAMPLING_FLAGS}
-        self._sampling = Sampling.from_file(self._engine.metadata, **settings)
-        self._scheduler = Scheduler(self._engine.runner, PrefixCache(default_cache_bytes(self._engine), _KEPT_CONTEXTS))
+        self._args, self._options, self._model = (
+            args,
+            reply_options(args),
+            open_model(args, hint=False, chat_template=chat_template(args)),
+        )
+        self._model.submit([[0]], **{name: self._options[name] for name in SAMPLING_FLAGS})  # refuses bad settings
         self.clear()
         hint_at_rescaling(self._model)
 
     def clear(self) -> None:
-        system = self._args.system_prompt
-        self._history: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
+        self._history = opening_messages(self._args)
 
     def change_schedule(self, spec: str) -> None:
         if spec:
             rules = {"rescale": self._args.expert_rescale, "floor": self._args.expert_floor}
             self._model.schedule = self._model.make_schedule(spec, **rules)
-        note(f"experts: {format_counts(self._model.schedule, self._engine.graph.mixtures)}")
+        note(f"experts: {format_counts(self._model.schedule, self._model.expert_limits)}")
 
     def answer(self, text: str) -> None:
-        previous = signal.signal(signal.SIGINT, self._interrupt)
-        self._interrupted = False
+        messages = [*self._history, {"role": "user", "content": text}]
+        stream = self._model.stream_chat(messages, **self._options)
+        usual = signal.signal(signal.SIGINT, lambda *_: stream.close())
         try:
-            self._answer(text)
+            show(stream)
+            reply = stream.result()
+            usage, timings = reply.usage, reply.timings
+            if usage.completion_tokens:
+                self._history = [*messages, reply.message]
         finally:
-            signal.signal(signal.SIGINT, previous)
-
-    def _interrupt(self, *_: object) -> None:
-        self._interrupted = True
-
-    def _answer(self, text: str) -> None:
-        engine, messages = self._engine, [*self._history, {"role": "user", "content": text}]
-        prompt = engine.template.render(messages, enable_thinking={"on": True, "off": False}.get(self._args.reasoning))
-        limits = self._model.ctx_size, self._max_tokens, self._args.stop
-        generation = Generation(engine.tokenizer, prompt.ids, self._sampling, *limits, special=True)
-        job = Job(generation, self._model.schedule, checkpoint=prompt.last_message_start)
-        parser = engine.template.reply_parser(prompt)
-        show(parsed(self._pieces(job), parser))
-        if job.tokens:
-            reply = {"content": parser.reply.content, "reasoning_content": parser.reply.reasoning or None}
-            self._history = [*messages, {"role": "assistant", **reply}]
-        reading, writing = job.speeds(len(job.tokens))
+            signal.signal(signal.SIGINT, usual)
+        read = usage.prompt_tokens - usage.cached_tokens
         facts = [
-            f"prompt: {len(prompt.ids) - job.reused} at {reading:.1f} tokens/s, {job.reused} cached",
-            f"reply: {len(job.tokens)} at {writing:.1f} tokens/s",
+            f"prompt: {read} at {timings.prompt_per_second:.1f} tokens/s, {usage.cached_tokens} cached",
+            f"reply: {usage.completion_tokens} at {timings.decode_per_second:.1f} tokens/s",
+            *["stopped"] * (reply.finish_reason == "cancelled"),
+            *["the context is full"] * fills_context(reply, self._options),
         ]
-        if job.cancelled:
-            facts.append("stopped")
-        elif generation.finish_reason == "length" and len(job.tokens) != self._max_tokens:
-            facts.append("the context is full")
         note("; ".join(facts))
-
-    def _pieces(self, job: Job) -> Iterator[str]:
-        self._scheduler.submit([job])
-        while not job.done:
-            if self._interrupted:
-                self._scheduler.cancel(job)
-            seen = len(job.tokens)
-            self._scheduler.step()
-            yield from (token.text for token in job.tokens[seen:])
-        if job.error:
-            raise job.error

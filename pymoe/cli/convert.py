@@ -5,7 +5,7 @@ import os
 
 from pymoe.cli.console import note
 from pymoe.convert.recipes import RECIPES
-from pymoe.sources import DEFAULT_TYPE, Source
+from pymoe.sources.paths import DEFAULT_TYPE, Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

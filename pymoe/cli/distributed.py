@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from pymoe.cli.console import note
+from pymoe.engine.engine import Engine
 from pymoe.errors import InputError
-from pymoe.model import Model
-from pymoe.parallel.follower import Follower
-from pymoe.parallel.group import Group
-from pymoe.parallel.leader import Leader
+from pymoe.placement.mpi.follower import Follower
+from pymoe.placement.mpi.group import Group
+from pymoe.placement.mpi.leader import Leader
 
 
 def run_distributed(
@@ -26,18 +26,17 @@ def run_distributed(
             note("note: there is one rank; start more with `mpiexec -n N pymoe ...`, from the MPI that mpi4py uses")
         if args.threads is None and args.command == "bench":
             args.threads = [group.default_threads]
-        args.load = partial(_load, leader)
+        args.open_shared = partial(_open, leader, args)
         return command(args)
     finally:
         leader.end()
 
 
-def _load(leader: Leader, source: str, **arguments: Any) -> Model:
-    """Takes the arguments of `pymoe.load`."""
-    if arguments["memory_budget"] not in (None, "off") or arguments["prefer_resident"]:
+def _open(
+    leader: Leader, args: argparse.Namespace, threads: int | None, overrides: Any, cache_types: tuple[str, str]
+) -> Engine:
+    if args.memory_budget not in (None, "off") or args.prefer_resident:
         raise InputError(
             "--distributed keeps every expert in memory, so --memory-budget and --prefer-resident do not apply"
         )
-    cache_types = arguments["cache_type_k"], arguments["cache_type_v"]
-    engine = leader.open(source, arguments["threads"], arguments["override_kv"], cache_types, arguments["progress"])
-    return Model(engine, arguments["expert_layers"], arguments["ctx_size"])
+    return leader.open(args.model, threads, overrides, cache_types, progress=True)

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from pymoe.cli.console import note
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_engine
 from pymoe.errors import InputError, PymoeError
 from pymoe.files.atomic import write_whole
 from pymoe.graph.draw import draw_layer
@@ -28,13 +28,15 @@ def run(args: argparse.Namespace) -> None:
             "writing SVG needs Graphviz's `dot`: install it (`apt install graphviz`, `brew install graphviz`), "
             "or write a .dot file"
         )
-    with open_model(args) as model:
-        engine = model._engine()
-        layer = min(engine.graph.mixtures, default=0) if args.layer is None else args.layer
-        if not 0 <= layer < len(model.schedule):
-            raise InputError(f"the model has no layer {layer}; expected 0 to {len(model.schedule) - 1}")
-        title = f"{engine.identity['name']:.100} ({model.architecture}), layer {layer}"
-        drawing = draw_layer(engine.graph, layer, model.schedule[layer], title).encode()
+    engine = open_engine(args, reads_in=False)
+    schedule, layer = (
+        chosen_schedule(args, engine),
+        min(engine.graph.mixtures, default=0) if args.layer is None else args.layer,
+    )
+    if not 0 <= layer < len(schedule):
+        raise InputError(f"the model has no layer {layer}; expected 0 to {len(schedule) - 1}")
+    title = f"{engine.identity['name']:.100} ({engine.config.architecture}), layer {layer}"
+    drawing = draw_layer(engine.graph, layer, schedule[layer], title).encode()
     with write_whole(args.output) as file:
         file.write(_svg(drawing) if suffix == ".svg" else drawing)
     note(f"wrote {args.output}: layer {layer}")

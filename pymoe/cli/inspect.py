@@ -5,15 +5,26 @@ from collections import Counter
 from typing import Any
 
 from pymoe.benchmark.bandwidth import read_bandwidth
-from pymoe.budget import forecast
-from pymoe.budget.choice import budget_for
-from pymoe.budget.division import Footprint
 from pymoe.cli.console import print_json
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_unloaded
+from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_engine
 from pymoe.engine.costs import weight_bytes
-from pymoe.model import Model
+from pymoe.engine.engine import Engine
+from pymoe.placement.choice import budget_for
+from pymoe.placement.disk import forecast
+from pymoe.placement.disk.division import Footprint
+from pymoe.schedules.schedule import Schedule
 from pymoe.schedules.syntax import format_counts
 from pymoe.system import default_threads
+
+_RULES = {
+    "rescale": "rescaling",
+    "floors": "a floor on weights",
+    "gains": "gains",
+    "banned": "some experts never picked",
+    "forced": "some experts always run",
+    "sizes": "picks ranked by their expected output",
+    "spared": "the first tokens routed as trained",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = open_unloaded(args)
-    facts = _facts(model)
-    facts["budget"] = _budget(model, facts, args.memory_budget)
+    engine = open_engine(args, threads=1, reads_in=False)
+    facts = _facts(engine, chosen_schedule(args, engine), engine.context_size(args.ctx_size))
+    facts["budget"] = _budget(engine, facts, args.memory_budget)
     if args.json:
         print_json(facts)
         return
-    for label, text in _summary(model, facts).items():
+    for label, text in _summary(facts).items():
         print(_printable(f"{label:<18}{text}"))
     if args.tensors:
         width = max(len(tensor["name"]) for tensor in facts["tensors"])
@@ -40,13 +51,12 @@ def run(args: argparse.Namespace) -> None:
             print(_printable(f"{tensor['name']:<{width}}  {tensor['type']:<8}{shape:>20}{_size(tensor['bytes']):>12}"))
 
 
-def _facts(model: Model) -> dict[str, Any]:
-    engine, schedule = model._engine(), model.schedule
+def _facts(engine: Engine, schedule: Schedule, ctx_size: int) -> dict[str, Any]:
     mixtures, tensors = engine.graph.mixtures, engine.file.tensors.values()
     return engine.identity | {
-        "path": model.path,
+        "path": engine.file.path,
         "context_length": engine.context_length,
-        "ctx_size": model.ctx_size,
+        "ctx_size": ctx_size,
         "moe_layers": list(mixtures),
         "schedule": schedule,
         "trained_schedule": [mixtures[layer].count if layer in mixtures else 0 for layer in range(len(schedule))],
@@ -54,7 +64,7 @@ def _facts(model: Model) -> dict[str, Any]:
         "expert_bytes": sum(mixture.experts * mixture.expert_bytes for mixture in mixtures.values()),
         "bytes_per_token": weight_bytes(engine.runner.logits, schedule),
         "expert_bytes_per_token": sum(schedule[layer] * mixture.expert_bytes for layer, mixture in mixtures.items()),
-        "cache_bytes": engine.runner.storage.layout.bytes_for(model.ctx_size),
+        "cache_bytes": engine.runner.storage.layout.bytes_for(ctx_size),
         "tensors": [
             {"name": tensor.name, "type": tensor.format.name, "shape": tensor.shape, "bytes": tensor.nbytes}
             for tensor in tensors
@@ -62,14 +72,13 @@ def _facts(model: Model) -> dict[str, Any]:
     }
 
 
-def _budget(model: Model, facts: dict[str, Any], memory_budget: str | None) -> dict[str, Any] | None:
+def _budget(engine: Engine, facts: dict[str, Any], memory_budget: str | None) -> dict[str, Any] | None:
     """An estimate for the budget that was given, or for the one that the model would get here."""
-    engine = model._engine()
     footprint = Footprint(engine.file, engine.graph)
     if (budget := budget_for(footprint, memory_budget)) is None:
         return None
     division = footprint.divide(budget)
-    read = forecast.disk_bytes(footprint, division, model.schedule)
+    read = forecast.disk_bytes(footprint, division, facts["schedule"])
     memory_speed = read_bandwidth(default_threads())
     disk_speed = forecast.disk_speed(engine.file, footprint) if read else None
     seconds = facts["bytes_per_token"] / memory_speed + (read / disk_speed if disk_speed else 0)
@@ -86,7 +95,7 @@ def _budget(model: Model, facts: dict[str, Any], memory_budget: str | None) -> d
     }
 
 
-def _summary(model: Model, facts: dict[str, Any]) -> dict[str, str]:
+def _summary(facts: dict[str, Any]) -> dict[str, str]:
     types: Counter[str] = Counter()
     for tensor in facts["tensors"]:
         types[tensor["type"]] += tensor["bytes"]
@@ -99,13 +108,19 @@ def _summary(model: Model, facts: dict[str, Any]) -> dict[str, str]:
         "context": f"{facts['ctx_size']:,} tokens, whose cache takes {_size(facts['cache_bytes'])} when full",
         "weights": f"{_size(facts['tensor_bytes'])} in {len(facts['tensors'])} tensors",
         "formats": ", ".join(f"{name} {size / facts['tensor_bytes']:.1%}" for name, size in types.most_common()),
-        "read per token": "at most " * bool(model.schedule.floors) + _size(facts["bytes_per_token"]),
+        "read per token": "at most " * bool(facts["schedule"].floors) + _size(facts["bytes_per_token"]),
     }
     if layers := facts["moe_layers"]:
         lines["read per token"] += f", of which {_size(facts['expert_bytes_per_token'])} are routed experts"
         lines["experts"] = f"{facts['expert_count']} in {len(layers)} layers, {_size(facts['expert_bytes'])} in all"
         lines["schedule"] = ", with ".join(
-            filter(None, [format_counts(model.schedule, layers), " and ".join(model.schedule.options)])
+            filter(
+                None,
+                [
+                    format_counts(facts["schedule"], layers),
+                    ", ".join(_RULES[name] for name in facts["schedule"].options),
+                ],
+            )
         )
         lines["trained with"] = format_counts(facts["trained_schedule"], layers)
     if budget := facts["budget"]:

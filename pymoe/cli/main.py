@@ -16,7 +16,7 @@ from pymoe.errors import PymoeError
 COMMANDS = {
     "run": "generate text from a prompt",
     "chat": "hold a conversation in the terminal",
-    "serve": "serve the OpenAI API and a chat page",
+    "serve": "serve OpenAI's and Anthropic's APIs, and a chat page",
     "bench": "measure speed, alone or against llama-bench",
     "perplexity": "measure how well a model predicts a text",
     "tune": "find the best schedule for a budget or a quality limit",

@@ -4,14 +4,16 @@ import argparse
 from functools import partial
 from typing import Any
 
-from pymoe.budget.division import format_size
 from pymoe.cli.console import note
+from pymoe.engine.engine import Engine
 from pymoe.engine.layout import CACHE_TYPES
-from pymoe.engine.loaded import Engine
-from pymoe.engine.placement import ExpertPlacement, ExpertReads
+from pymoe.engine.step import ExpertReads
 from pymoe.files.overrides import parse_overrides
-from pymoe.model import Model, load
-from pymoe.sources import DEFAULT_MODEL, resolve
+from pymoe.model import Model
+from pymoe.placement.choice import placement_for
+from pymoe.placement.disk.division import format_size
+from pymoe.schedules.schedule import Schedule
+from pymoe.sources.paths import DEFAULT_MODEL, resolve
 
 
 def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
@@ -54,36 +56,39 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
     add("-ctv", "--cache-type-v", choices=CACHE_TYPES, default="i16", help="how values are cached (default: i16)")
 
 
-def open_model(args: argparse.Namespace, hint: bool = True, **instead: Any) -> Model:
-    """`instead` replaces arguments of `load`, for commands whose flags hold lists or mean something else.
-
-    A command that may yet refuse its input leaves `hint` off and gives it later, so that an error stands alone.
-    """
-    arguments: dict[str, Any] = {
-        "expert_layers": args.expert_layers,
-        "threads": args.threads,
-        "override_kv": parse_overrides(args.override_kv),
-        "memory_budget": args.memory_budget,
-        "prefer_resident": args.prefer_resident,
-        "ctx_size": args.ctx_size,
-        "cache_type_k": args.cache_type_k,
-        "cache_type_v": args.cache_type_v,
-    }
-    model: Model = getattr(args, "load", load)(args.model, progress=True, **arguments | instead)
-    if reads := model._engine().placement.reads:
+def open_engine(args: argparse.Namespace, threads: int | None = None, reads_in: bool = True) -> Engine:
+    """For commands that work below the public face. Without `reads_in`, nothing fetches the weights ahead."""
+    settings = threads or args.threads, parse_overrides(args.override_kv), (args.cache_type_k, args.cache_type_v)
+    if hasattr(args, "open_shared"):
+        return args.open_shared(*settings)
+    place = placement_for(args.memory_budget, args.prefer_resident) if reads_in else None
+    engine = Engine(resolve(args.model, progress=True), *settings, place)
+    if reads := engine.placement.reads:
         if args.memory_budget is None:
             note(
                 f"note: the model does not fit in memory, so it runs under --memory-budget {format_size(reads.budget)}"
             )
-        getattr(args, "afterwards", []).append(partial(_report_reads, reads))
-    model.schedule = model.make_schedule(rescale=args.expert_rescale, floor=args.expert_floor)
+        args.afterwards.append(partial(_report_reads, reads))
+    return engine
+
+
+def chosen_schedule(args: argparse.Namespace, engine: Engine) -> Schedule:
+    counts = engine.default_schedule if args.expert_layers is None else args.expert_layers
+    return engine.rules.make(counts, args.expert_rescale, args.expert_floor)
+
+
+def open_model(args: argparse.Namespace, hint: bool = True, **options: Any) -> Model:
+    """`options` go to the model. A command that may yet refuse its input leaves `hint` off and gives it later, so
+    that an error stands alone."""
+    engine = open_engine(args)
+    model = Model(engine, chosen_schedule(args, engine), **{"ctx_size": args.ctx_size} | options)
     if hint:
         hint_at_rescaling(model)
     return model
 
 
 def hint_at_rescaling(model: Model) -> None:
-    trained = model._engine().file_schedule
+    trained = model.file_schedule
     if not model.schedule.rescale and any(0 < ours < its for ours, its in zip(model.schedule, trained, strict=True)):
         note("hint: with fewer experts, --expert-rescale usually keeps more quality, and `pymoe tune` more still")
 
@@ -91,12 +96,3 @@ def hint_at_rescaling(model: Model) -> None:
 def _report_reads(reads: ExpertReads) -> None:
     if reads.misses:
         note(f"experts: {reads.hit_rate:.1%} were in memory; {reads.bytes_read / 1e6:,.1f} MB were read from the disk")
-
-
-def open_unloaded(args: argparse.Namespace) -> Model:
-    """The model that the flags describe, for looking at: nothing reads its weights in."""
-    overrides, cache_types = parse_overrides(args.override_kv), (args.cache_type_k, args.cache_type_v)
-    engine = Engine(resolve(args.model, progress=True), 1, overrides, cache_types, ExpertPlacement())
-    model = Model(engine, args.expert_layers, args.ctx_size)
-    model.schedule = model.make_schedule(rescale=args.expert_rescale, floor=args.expert_floor)
-    return model

@@ -3,13 +3,8 @@
 import argparse
 import os
 
-from pymoe.cli.console import add_text_arguments, note, print_json, progress_bar, text_argument
+from pymoe.cli.console import add_text_arguments, note, print_json, text_argument
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
-from pymoe.errors import InputError
-from pymoe.files.writer import check_output
-from pymoe.search.calibration import spread
-from pymoe.search.prune import check_prunable, importance, most_important, write_pruned
-from pymoe.search.quality import text_chunks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,21 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.chunks < 1 and args.chunks != -1:
-        raise InputError(f"the number of chunks is {args.chunks}; expected at least 1, or -1 for all")
-    text = text_argument(args)
+    text, most = text_argument(args), None if args.chunks == -1 else args.chunks
     with open_model(args, ctx_size=None) as model:
-        engine = model._engine()
-        check_prunable(engine, args.keep)
-        check_output(engine.file, args.output)
-        chunks = text_chunks(engine.tokenizer, text, args.ctx_size)
-        chunks = chunks if args.chunks == -1 else spread(chunks, args.chunks)
-        with progress_bar("ranking experts", len(chunks), "chunk") as advance:
-            worth = importance(engine.runner, chunks, model.schedule, advance)
-        kept = {layer: most_important(m, worth[layer], args.keep) for layer, m in engine.graph.mixtures.items()}
-        write_pruned(engine, kept, args.output)
-    tokens, size = sum(map(len, chunks)), os.path.getsize(args.output)
-    note(f"wrote {args.output}: {args.keep} experts a layer, ranked on {tokens:,} tokens, {size / 1e6:,.1f} MB")
+        pruning = model.prune(text, args.keep, args.output, ctx_size=args.ctx_size, chunks=most, progress=True)
+    size = os.path.getsize(args.output)
+    note(f"wrote {args.output}: {args.keep} experts a layer, ranked on {pruning.tokens:,} tokens, {size / 1e6:,.1f} MB")
     if args.json:
-        dropped = {layer: sorted(set(range(len(worth[layer]))) - set(ids)) for layer, ids in kept.items()}
-        print_json({"kept": kept, "dropped": dropped, "importance": worth, "tokens": tokens, "bytes": size})
+        print_json(pruning._asdict() | {"bytes": size})

@@ -4,12 +4,11 @@ import argparse
 
 from pymoe.cli.console import note, progress_bar
 from pymoe.cli.options import add_model_argument
-from pymoe.engine.loaded import Engine
-from pymoe.engine.placement import ExpertPlacement
+from pymoe.engine.engine import Engine
 from pymoe.engine.schedule_metadata import schedule_metadata
 from pymoe.files.writer import rewrite
 from pymoe.schedules.syntax import format_counts
-from pymoe.sources import resolve
+from pymoe.sources.paths import resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    engine = Engine(resolve(args.model, progress=True), placement=ExpertPlacement())
+    engine = Engine(resolve(args.model, progress=True))
     schedule = engine.rules.make(args.spec, args.expert_rescale, args.expert_floor)
     metadata = schedule_metadata(engine, schedule)
     with progress_bar("writing", sum(tensor.nbytes for tensor in engine.file.tensors.values()), "B") as advance:

@@ -1,18 +1,16 @@
-"""`pymoe serve`: answer OpenAI's API over HTTP until interrupted."""
+"""`pymoe serve`: answer OpenAI's and Anthropic's APIs over HTTP until interrupted."""
 
 import argparse
+import logging
 import os
 from importlib.util import find_spec
 
-from pymoe.batching.prefixes import PrefixCache, default_cache_bytes
-from pymoe.batching.scheduler import Scheduler
 from pymoe.cli.console import note
 from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
+from pymoe.cli.replies import add_reply_arguments, chat_template, reply_options
 from pymoe.errors import InputError, PymoeError
-from pymoe.files.text import read_text
-from pymoe.text.template import ChatTemplate
 
-_NEEDED = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
+_NEEDED = ("prometheus_client", "pydantic", "starlette", "uvicorn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8080, help="or 0 for any free one (default: %(default)s)")
     add("-np", "--parallel", type=int, default=8, metavar="N", help="replies under way at once (default: %(default)s)")
     add("--max-queue", type=int, default=256, metavar="N", help="replies that may wait (default: %(default)s)")
-    add("--api-key", metavar="KEY", help="the bearer token that clients must send (default: $PYMOE_API_KEY, or none)")
+    add("--api-key", metavar="KEY", help="the key that clients must send (default: $PYMOE_API_KEY, or none)")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API (default: the file's name)")
-    add("--chat-template-file", metavar="FILE", help="a Jinja template to use in place of the model's")
+    add(
+        "--cors-origins",
+        default="",
+        metavar="URL,...",
+        help="the sites whose pages may use the server, or * (default: none)",
+    )
     add(
         "-cram",
         "--cache-ram",
@@ -32,13 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MIB",
         help="memory for earlier prompts and replies (default: a quarter of what the weights leave)",
     )
+    add_reply_arguments(parser, has_prompt=False)
     add_running_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     if not all(map(find_spec, _NEEDED)):
         raise PymoeError("the server needs: pip install 'pymoe-runtime[serve]'")
-    from pymoe.serve.server import Server, listen
+    from pymoe.serve.failures import log
+    from pymoe.serve.server import RequestLog, Server, listen
     from pymoe.serve.service import Service
 
     api_key = os.environ.get("PYMOE_API_KEY") if args.api_key is None else args.api_key
@@ -48,19 +53,18 @@ def run(args: argparse.Namespace) -> None:
     for flag, value in (("--max-queue", args.max_queue), ("--cache-ram", args.cache_ram or 0)):
         if value < 0:
             raise InputError(f"{flag} is {value}; expected 0 or more")
-    source = None if args.chat_template_file is None else read_text(args.chat_template_file)
+    source, defaults = chat_template(args), reply_options(args)
+    origins = tuple(origin.rstrip("/") for origin in args.cors_origins.replace(",", " ").split())
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only contend with the kernels'
 
     with listen(args.host, args.port) as listener:  # first, since a model may take long to fetch
-        model = open_model(args, hint=False)
-        engine = model._engine()
-        engine.template = ChatTemplate(engine.metadata, engine.tokenizer, source)
-        cache_bytes = default_cache_bytes(engine) if args.cache_ram is None else args.cache_ram << 20
-        prefixes = PrefixCache(cache_bytes, max(64, 4 * args.parallel))
-        scheduler = Scheduler(engine.runner, prefixes, args.parallel, args.max_queue)
-        service = Service(model, args.alias or model.path.stem)
-        server = Server(listener, service, scheduler, api_key)
+        cache_ram = None if args.cache_ram is None else args.cache_ram << 20
+        model = open_model(args, hint=False, parallel=args.parallel, cache_ram=cache_ram, chat_template=source)
+        service = Service(model, args.alias or model.path.stem, args.max_queue, defaults)
+        server = Server(listener, service, api_key, origins)
+        log.addHandler(RequestLog())
+        log.setLevel(logging.INFO)
         hint_at_rescaling(model)
         if not server.is_local and api_key is None:
             note("warning: other machines can reach this server, and it has no --api-key")

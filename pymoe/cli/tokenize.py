@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from pymoe.loading import load_tokenizer
+    from pymoe.sources.vocabulary import load_tokenizer
 
     text = text_argument(args)
     tokenizer = load_tokenizer(args.model, progress=True)

@@ -11,7 +11,9 @@ from pymoe.tracing.files import writer_for
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     add_text_arguments(parser, "the text")
-    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="an .html report, or .json or .npz data")
+    parser.add_argument(
+        "-o", "--output", metavar="OUT", required=True, help="an .html report, or .json, .npz or .csv data"
+    )
     parser.add_argument(
         "-n", "--n-predict", type=int, default=0, metavar="N", help="also generate up to N tokens, greedily"
     )
@@ -22,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     write, text = writer_for(args.output), text_argument(args)
     with open_model(args) as model, write_whole(args.output) as file:
-        prompt = model._engine().template.render([{"role": "user", "content": text}]).ids if args.chat else text
+        prompt = model.apply_template([{"role": "user", "content": text}]) if args.chat else text
         trace = model.trace(prompt, max_tokens=args.n_predict, temperature=0)
         write(trace, file)
     note(f"wrote {args.output}: {len(trace.tokens)} tokens, {len(trace.experts)} layers")

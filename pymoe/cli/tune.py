@@ -1,23 +1,18 @@
 """`pymoe tune`: find a schedule for a budget or a quality limit, check it on other text, and write it."""
 
 import argparse
-import math
 import os
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pymoe.cli.console import add_text_arguments, note, print_json, progress_bar, text_argument
+from pymoe.cli.console import add_text_arguments, note, print_json, text_argument
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
 from pymoe.errors import InputError
-from pymoe.schedules.file import write_schedule
-from pymoe.schedules.schedule import Schedule
-from pymoe.search.calibration import CHUNK_TOKENS, MOST_CHUNKS, built_in_text, split_text, spread
-from pymoe.search.chart import write_chart
-from pymoe.search.quality import measure
-from pymoe.search.speed import measure_speeds
-from pymoe.search.tuning import Tuner
+from pymoe.quality.calibration import CHUNK_TOKENS, MOST_CHUNKS
+from pymoe.quality.chart import write_chart
+from pymoe.quality.report import Rows, Tuning
 
 # The search sets the routing itself, and reaches experts in the mapped file.
 _UNUSED = {
@@ -27,8 +22,6 @@ _UNUSED = {
     "memory_budget": "off",
     "prefer_resident": 0,
 }
-_TIMED_CHUNKS = 2
-Rows = dict[str, dict[str, float]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,26 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.max_kl is not None and not 0 < args.max_kl < math.inf:
-        raise InputError(f"--max-kl is {args.max_kl:g}; expected a divergence above 0, such as 0.1")
-    text = built_in_text() if args.file is None and args.prompt is None else text_argument(args)
+    text, output = None if args.file is None and args.prompt is None else text_argument(args), Path(args.output)
+    goal = {"max_kl": args.max_kl} if args.budget is None else {"budget": args.budget}
     with open_model(args, ctx_size=None) as model:
-        engine, output = model._engine(), Path(args.output)
         _check_output(output, [model.path, args.file])
-        chunks = split_text(engine.tokenizer, text, min(args.ctx_size, engine.context_length), args.chunks)
-        tuner = Tuner(engine, chunks.search, 1 if args.budget is None else args.budget, progress=True)
-        if args.budget is None:
-            tuned, goal = tuner.for_limit(args.max_kl, args.static), {"max_kl": args.max_kl}
-        else:
-            tuned, goal = tuner.for_budget(args.budget, args.static), {"budget": args.budget}
-        schedules, rows = _compare(tuner, tuned, args.budget, chunks.check)
-        write_schedule(output, tuned, engine.identity, goal | {"held_out": rows})
-        chart = _draw(output, tuner, args.static, rows)
-        speeds = measure_speeds(engine.runner, spread(chunks.check, _TIMED_CHUNKS), list(schedules.values()))
-    for row, speed in zip(rows.values(), speeds, strict=True):
-        row |= {"prefill_speedup": speed.prefill / speeds[0].prefill, "decode_speedup": speed.decode / speeds[0].decode}
+        tuning = model.tune(text, **goal, static=args.static, ctx_size=args.ctx_size, chunks=args.chunks, progress=True)
+    tuning.schedule.save(output, goal | {"held_out": tuning.held_out})
+    chart, rows = _draw(output, tuning), {name: row | tuning.speedups[name] for name, row in tuning.held_out.items()}
     if args.json:
-        print_json(goal | {"output": output, "chart": chart, "expert_layers": tuned, "held_out": rows})
+        print_json(goal | {"output": output, "chart": chart, "expert_layers": tuning.schedule, "held_out": rows})
     else:
         _print_table(rows)
     _warn(rows, args.max_kl)
@@ -85,47 +67,19 @@ def _check_output(output: Path, inputs: list[Any]) -> None:
         raise InputError(f"{output} is an input of this command; expected another name for the schedule file")
 
 
-def _compare(
-    tuner: Tuner, tuned: Schedule, budget: float | None, chunks: list[list[int]]
-) -> tuple[dict[str, Schedule], Rows]:
-    runner = tuner.engine.runner
-    with progress_bar("checking on held-out text", len(chunks) * (2 if budget is None else 1)) as advance:
-        cost = tuner.cost(measure(runner, chunks, [tuned], advance)[0]) if budget is None else budget
-        schedules = {
-            "trained": tuner.trained,
-            "uniform": tuner.uniform(cost),
-            "uniform_rescaled": tuner.uniform(cost, rescale=True),
-            "tuned": tuned,
-        }
-        qualities = measure(runner, chunks, list(schedules.values()), advance)
-    rows = {}
-    for name, quality in zip(schedules, qualities, strict=True):
-        figures = {
-            "cost": tuner.cost(quality),
-            "mean_experts": quality.mean_experts,
-            "kl_divergence": quality.kl_divergence.value,
-            "kl_divergence_stderr": quality.kl_divergence.stderr,
-            "top1_agreement": quality.top1_agreement.value,
-        }
-        rows[name] = {figure: float(f"{value:.4g}") for figure, value in figures.items()}
-    return schedules, rows
-
-
-def _draw(output: Path, tuner: Tuner, static: bool, rows: Rows) -> Path | None:
+def _draw(output: Path, tuning: Tuning) -> Path | None:
     if not output.is_file():
         return None
     if not find_spec("matplotlib"):
         note("no chart was drawn, since that needs matplotlib: pip install 'pymoe-runtime[plot]'")
         return None
     path = output.with_suffix(".svg") if output.suffix == ".json" else output.with_name(f"{output.name}.svg")
-    frontier = tuner.frontier(static)
-    points = [frontier.at_cost(share / 40) for share in range(8, 39)]
-    measured = {_label(name): [(row["cost"], row["kl_divergence"])] for name, row in reversed(rows.items())}
+    measured = {_label(name): [(row["cost"], row["kl_divergence"])] for name, row in reversed(tuning.held_out.items())}
     del measured["trained"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of letters that matplotlib's font lacks, and a browser's will have
-        panels = {f"{tuner.engine.identity['name']:.50}, held-out text": measured}
-        write_chart(path, panels, [(frontier.costs[point], frontier.errors[point]) for point in points])
+        panels = {f"{tuning.schedule.model['name']:.50}, held-out text": measured}
+        write_chart(path, panels, tuning.frontier)
     return path
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pymoe.convert.families import family_of
-from pymoe.convert.family import Family
-from pymoe.convert.packed import join_scales
-from pymoe.convert.safetensors import read_weights
-from pymoe.convert.settings import Settings, read_json
-from pymoe.convert.weight import Weight, constant, stack
+from pymoe.checkpoints.packed import join_scales
+from pymoe.checkpoints.safetensors import read_weights
+from pymoe.checkpoints.settings import Settings, read_json
+from pymoe.checkpoints.weight import Weight, constant, stack
 from pymoe.errors import ModelError
 from pymoe.files.config import MAX_BLOCKS, MAX_REAL
+from pymoe.models import family_of
+from pymoe.models.family import Family
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
 _NOT_TEXT = re.compile(r"(?:vision|visual|audio|embed_vision|embed_audio|multi_modal)|.*\.rotary_emb\.inv_freq$")

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from pymoe.checkpoints.weight import Weight, stored_weight
 from pymoe.convert.checkpoint import Checkpoint
 from pymoe.convert.recipes import MXFP4_FILE_TYPE, choose_formats, recipe_named
 from pymoe.convert.vocabulary import sampling_keys, vocabulary_keys
-from pymoe.convert.weight import Weight, stored_weight
 from pymoe.errors import InputError, ModelError
 from pymoe.files.config import Config
 from pymoe.files.formats import Format
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import PendingTensor, check_output, write_gguf
+from pymoe.kernels.quantize import quantize
 from pymoe.progress import progress_bar
-from pymoe.quantize import quantize
 from pymoe.system import default_threads
 
 # 4 MB as floats: long enough to hide Python's share of the work, and short enough to stay in cache.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pymoe.convert.weight import F32, Weight
+from pymoe.checkpoints.weight import F32, Weight
 from pymoe.errors import InputError
 from pymoe.files.formats import Format, format_named
 

@@ -11,8 +11,8 @@ import numpy as np
 from gguf import TokenType
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
+from pymoe.checkpoints.settings import Settings, read_json
 from pymoe.convert.checkpoint import Checkpoint
-from pymoe.convert.settings import Settings, read_json
 from pymoe.errors import ModelError
 from pymoe.text.splitting import RULES
 

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
+from pymoe.engine.layout import PAGE_POSITIONS, TENTATIVE, CacheLayout
 from pymoe.engine.policy import Policy
 from pymoe.system import reserve
 
@@ -46,7 +46,7 @@ class Storage:
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
         self.page_pools = [BufferPool(size, SPARE_PAGE_BYTES // size) for size in layout.page_bytes]
-        self.state_pool = BufferPool(layout.state_bytes, 1)
+        self.state_pool = BufferPool(layout.state_bytes + layout.journal_bytes, 1)
         self.empty_state = Buffer(reserve(layout.state_bytes)) if layout.state_bytes else None
 
     def next_states(self, count: int) -> list[Buffer | None]:
@@ -55,36 +55,56 @@ class Storage:
         return [self.state_pool.take() if self.empty_state else None for _ in range(count)]
 
 
+class _Reach(NamedTuple):
+    """How far a context has come. It is replaced whole, so no interruption can leave half of a change."""
+
+    length: int
+    #: Never written again once it is here: a step writes its successor.
+    state: Buffer | None
+    #: The last tokens, which are in the state's journal and not yet in the state.
+    tentative: int = 0
+
+
 class Context:
     """The tokens that a sequence has seen under one policy, and what the model remembers of them."""
 
     def __init__(self, storage: Storage, policy: Policy) -> None:
         self.storage, self.policy = storage, policy
-        self.tokens: list[int] = []
         #: For each group of layers, pages by their number. Those that a window has left behind are gone.
         self.pages: list[dict[int, Buffer]] = [{} for _ in storage.page_pools]
-        #: Never written again once it is here: a step writes its successor.
-        self.state = storage.empty_state
         #: For a placement that keeps copies of contexts elsewhere. Forks inherit it.
         self.ticket: Any = None
+        self.reach = _Reach(0, storage.empty_state)
+        self._ids: list[int] = []  # may run on past the reach
+        self._shared = 0  # no other context has the positions from here on
         self._table = np.zeros((0, len(self.pages)), np.uintp)
         self._table_address = 0
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return self.reach.length
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._ids[: len(self)]
+
+    @property
+    def state(self) -> Buffer | None:
+        return self.reach.state
 
     def buffers(self) -> list[Buffer]:
         return [page for group in self.pages for page in group.values()] + ([self.state] if self.state else [])
 
-    def fork(self) -> "Context":
-        """A sequence that goes its own way from here. No keys or values are copied yet."""
+    def fork(self, length: int | None = None) -> "Context":
+        """A sequence that goes its own way from here, or from `length`. No keys or values are copied yet."""
+        self._shared = len(self)
         other = copy.copy(self)
-        other.tokens, other.pages = list(self.tokens), [dict(group) for group in self.pages]
-        other._table = self._table[:0]
+        other._ids, other.pages, other._table = self.tokens, [dict(group) for group in self.pages], self._table[:0]
+        if length is not None:
+            other.rewind(length)
         return other
 
     def can_rewind(self, length: int) -> bool:
-        """Recurrent state cannot be taken back, nor can a window that has moved on."""
+        """Recurrent state gives back only its tentative tokens, and a window only the pages that it still has."""
         if length in (0, len(self)):
             return True
         firsts = (window.first_seen(length) for window in self.storage.layout.windows)
@@ -92,14 +112,18 @@ class Context:
             first // PAGE_POSITIONS in group or (first == length and length % PAGE_POSITIONS == 0)
             for first, group in zip(firsts, self.pages, strict=True)
         )
-        return 0 < length < len(self) and self.state is None and has_pages
+        return 0 < len(self) - length <= (self.reach.tentative if self.state else len(self)) and has_pages
 
     def rewind(self, length: int) -> None:
         """Keep the first `length` tokens, where `can_rewind` allows."""
-        if length == 0:
-            self.state = self.storage.empty_state
-        del self.tokens[length:]
+        if not (dropped := len(self) - length):
+            return
+        tentative = max(self.reach.tentative - dropped, 0)
+        self.reach = _Reach(length, self.state if length else self.storage.empty_state, tentative)
         self.pages = [{n: page for n, page in group.items() if n * PAGE_POSITIONS < length} for group in self.pages]
+        if length >= self._shared:  # nobody else has what was dropped, so it can be written over with no copy
+            for page in filter(None, (group.get(length // PAGE_POSITIONS) for group in self.pages)):
+                page.filled = length % PAGE_POSITIONS
 
     def make_room(self, count: int) -> int:
         """Make the next `count` positions writable, and return the address of the page table.
@@ -107,6 +131,7 @@ class Context:
         Forks must not do this at the same time: they may both claim a page that they share.
         """
         start, end = len(self), len(self) + count
+        self._shared = min(self._shared, start)
         numbers = range(start // PAGE_POSITIONS, (end - 1) // PAGE_POSITIONS + 1)
         if numbers.stop > len(self._table):
             table = np.zeros((2 * numbers.stop, len(self.pages)), np.uintp)
@@ -124,12 +149,12 @@ class Context:
                 self._table[number, column], group[number] = page.address, page
         return self._table_address
 
-    def advance(self, ids: Sequence[int], state: Buffer | None) -> None:
-        """Record a step that has run."""
-        self.state, self.tokens[len(self) :] = state, ids
+    def commit(self, ids: Sequence[int], state: Buffer | None, tentative: int = 0) -> None:
+        """Record a step that has run. `rewind` can then take back its `tentative` last tokens."""
+        self._ids[len(self) :] = ids
+        self.reach = _Reach(len(self._ids), state, tentative)
         for window, group in zip(self.storage.layout.windows, self.pages, strict=True):
             if window.size:
-                # One position back, so that a prompt that is sent again can have its last token run again.
-                first = window.first_seen(len(self) - 1) // PAGE_POSITIONS
+                first = window.first_seen(max(len(self) - TENTATIVE, 0)) // PAGE_POSITIONS
                 for number in [number for number in group if number < first]:
                     del group[number]

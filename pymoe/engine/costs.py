@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pymoe import _runtime
 from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
 from pymoe.graph.functions import Window
 from pymoe.graph.stages import plan_stages
 from pymoe.graph.values import Op, Value
+from pymoe.kernels import _runtime
+from pymoe.kernels._runtime import Kind
 
 
 class Cost(NamedTuple):
@@ -17,7 +18,7 @@ class Cost(NamedTuple):
 
 def weight_cost(op: Op, schedule: Sequence[int]) -> Cost:
     """The op's matrices, for one token."""
-    if op.kind == "embed":
+    if op.kind == Kind.EMBED:
         return Cost(sum(matrix.slice_bytes // matrix.rows for matrix in op.matrices), 0)
     used = [(schedule[op.layer or 0] if op.routing else matrix.count, matrix) for matrix in op.matrices]
     return Cost(
@@ -29,10 +30,10 @@ def weight_cost(op: Op, schedule: Sequence[int]) -> Cost:
 def memory_cost(op: Op, layout: CacheLayout, positions: range) -> Cost:
     """The keys and values, or the recurrent state, that the op reads: the mean over tokens at those positions."""
     options = layout.options(op)
-    if op.kind == "scan":
+    if op.kind == Kind.SCAN:
         values = op.heads * op.width * options["key_width"]
         return Cost(4 * values, values * (3 if options["corrects"] else 2))
-    if op.kind != "attend":
+    if op.kind != Kind.ATTEND:
         return Cost(0, 0)
     window = Window(options["window"], options["chunked"])
     seen = sum(position + 1 - window.first_seen(position) for position in positions) / len(positions)

@@ -3,14 +3,17 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pymoe import _runtime
 from pymoe.errors import InputError, ModelError
 from pymoe.graph.allocation import whole_lines
 from pymoe.graph.functions import Window
 from pymoe.graph.values import Graph, Op
+from pymoe.kernels import _runtime
+from pymoe.kernels._runtime import Kind
 
 CACHE_TYPES = ("i16", "f16", "q8_0")
 PAGE_POSITIONS = _runtime.SPAN
+#: The most tokens at the end of a step that every kind of cache can take back.
+TENTATIVE = _runtime.JOURNAL
 MAX_STATE_BYTES = 1 << 34
 
 _STATE_DEFAULTS = dict.fromkeys(("taps", "key_heads", "key_width", "corrects", "decay_per_key", "keys_alternate"), 0)
@@ -26,18 +29,24 @@ class CacheLayout:
         self.types = key_type, value_type
         self.windows: list[Window] = []
         self.page_bytes: list[int] = []
-        self.state_bytes = 0
+        #: The recurrent state, and the journal of tentative tokens that follows it in memory.
+        self.state_bytes = self.journal_bytes = 0
         # Sequences hold the layout, and must not keep the weights of a closed model.
         self._options: WeakKeyDictionary[Op, dict[str, Any]] = WeakKeyDictionary()
         #: The options of each layer that stores keys and values.
         self.layers: list[dict[str, Any]] = []
         for op in graph.ops:
-            if op.kind == "store":
+            if op.kind == Kind.STORE:
                 self._add_cache(op)
-            elif op.kind == "attend" and op.after:
+            elif op.kind == Kind.ATTEND and op.after:
                 self._options[op] = self._options[op.after] | op.options
-            elif op.kind in ("conv", "scan"):
+            elif op.kind in (Kind.CONV, Kind.SCAN):
                 self._add_state(op)
+        for op in graph.ops:
+            if op.kind in (Kind.CONV, Kind.SCAN):
+                self._add_journal(op)
+        #: Whether a sequence loses what it would need to go back to any earlier position.
+        self.forgets = bool(self.state_bytes) or any(window.size for window in self.windows)
 
     def options(self, op: Op) -> dict[str, Any]:
         """An op's options as the runtime takes them."""
@@ -74,10 +83,19 @@ class CacheLayout:
 
     def _add_state(self, op: Op) -> None:
         self._options[op] = _STATE_DEFAULTS | op.options | {"offset": self.state_bytes}
-        if op.kind == "conv":
+        if op.kind == Kind.CONV:
             floats = (op.options["taps"] - 1) * op.width
         else:
             floats = op.heads * op.options["key_width"] * _runtime.state_stride(op.width)
         self.state_bytes += whole_lines(4 * max(floats, 1))
         if self.state_bytes > MAX_STATE_BYTES:
             raise ModelError(f"the recurrent state passes {MAX_STATE_BYTES >> 30} GB in layer {op.layer}")
+
+    def _add_journal(self, op: Op) -> None:
+        options, floats = self._options[op], op.width
+        if op.kind == Kind.SCAN:
+            floats = op.heads * (
+                op.width + options["key_width"] + (options["decay_per_key"] * options["key_width"] or 1) + 1
+            )
+        options["journal"] = self.state_bytes + self.journal_bytes
+        self.journal_bytes += whole_lines(4 * TENTATIVE * floats)

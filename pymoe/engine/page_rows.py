@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from pymoe import _runtime
 from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
+from pymoe.kernels import _runtime
 
 _TILE = 16
 #: Key width, value width, key type and value type.

@@ -1,11 +1,11 @@
 """A graph compiled for the runtime: stages of ops, with a place in memory for every value."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from pymoe import _runtime
-from pymoe._kernels import Kernels
+from pymoe import interrupts
 from pymoe.engine.layout import CacheLayout
 from pymoe.engine.threads import Workers
 from pymoe.errors import ModelError
@@ -13,6 +13,9 @@ from pymoe.graph.allocation import CACHE_LINE, place, whole_lines
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.stages import plan_stages
 from pymoe.graph.values import WIDE_KINDS, Op, Value
+from pymoe.kernels import _runtime
+from pymoe.kernels._kernels import Kernels
+from pymoe.kernels._runtime import Kind
 from pymoe.system import reserve
 
 _ABSENT = ("constant", 0, 0, 0)
@@ -21,6 +24,31 @@ _GROUP = 32
 
 def address(array: np.ndarray | None) -> int:
     return 0 if array is None else array.ctypes.data
+
+
+class Run(NamedTuple):
+    """One sequence's tokens in a step, with the addresses and counts of `pm_sequence` in csrc/plan.h."""
+
+    ids: Sequence[int]
+    position: int = 0
+    wanted: int = 0
+    policies: int = 0
+    pages: int = 0
+    state_before: int = 0
+    state_after: int = 0
+    replayed: int = 0
+    tentative: int = 0
+
+
+def step_of(
+    runs: Sequence[Run], out: np.ndarray | None = None, forced: np.ndarray | None = None, page_groups: int = 0
+) -> _runtime.Step:
+    return _runtime.Step(runs, page_groups, address(out), address(forced))
+
+
+def bare_step(rows: int, out: np.ndarray) -> _runtime.Step:
+    """For a graph that takes its rows as inputs, and has no cache or router."""
+    return step_of([Run([0] * rows, wanted=rows)], out)
 
 
 class Program:
@@ -73,6 +101,7 @@ class Program:
         """Run stages [start, stop). The runtime comes back now and then, which lets Ctrl-C and other models in."""
         stop = len(self.stages) if stop is None else stop
         while start < stop:
+            interrupts.allow()
             start, bad_router = self.workers.run(self._program, step, start, stop, keep_sums)
             if bad_router is not None:
                 raise ModelError(f"the router of layer {bad_router} met NaN or infinity; the weights may be damaged")
@@ -93,7 +122,7 @@ class Program:
         return self._program.take_timings()
 
     def _compile(self, op: Op, layout: CacheLayout | None, tail: bool) -> _runtime.Op:
-        slots = self.slots if op.routing or op.kind == "route" else 0
+        slots = self.slots if op.routing or op.kind == Kind.ROUTE else 0
         options = layout.options(op) if layout else op.options
         matrices = [_describe(matrix) for matrix in op.matrices]
         return _runtime.Op(op.kind, options, matrices, op.layer or 0, op.heads, op.width, slots, tail)
@@ -103,12 +132,12 @@ class Program:
         order = {op: number for number, op in enumerate(self.stage_of)}
         last_reader = {source: op for op in order for source in (op, *op.sources)}
         if experts_apart:
-            for down in (op for op in order if op.kind == "down"):
+            for down in (op for op in order if op.kind == Kind.DOWN):
                 for source in down.sources[0].sources:
                     last_reader[source] = max(last_reader[source], down, key=order.__getitem__)
         local, shared = {}, {}
         for op in self.output.graph.ops:
-            if op.kind == "constant" or op is self.output.op or (op not in last_reader and op not in kept):
+            if op.kind == Kind.CONSTANT or op is self.output.op or (op not in last_reader and op not in kept):
                 continue
             first = self.stage_of.get(op, -1)
             last = len(self.stages) if op in kept else self.stage_of[last_reader[op]]
@@ -131,7 +160,7 @@ class Program:
             return _ABSENT
         op = value.op
         offset, step = _bytes_of(op, value.offset), _bytes_of(op, value.step)
-        if op.kind == "constant":
+        if op.kind == Kind.CONSTANT:
             return "constant", address(op.options["array"]) + offset, 0, step
         if op is self.output.op:
             return "output", offset, _bytes_of(op, op.heads * op.width), step
@@ -143,7 +172,7 @@ class Program:
 
 
 def _has_pick_rows(op: Op) -> bool:
-    return op.kind == "glu" and op.routing is not None
+    return op.kind == Kind.GLU and op.routing is not None
 
 
 def _bytes_of(op: Op, count: int) -> int:

@@ -1,21 +1,21 @@
 """Putting tokens through a model, one step at a time."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from pymoe import _runtime
+from pymoe import interrupts
 from pymoe.engine.cache import Context, Storage
-from pymoe.engine.layout import CacheLayout
-from pymoe.engine.placement import ExpertPlacement, Work
+from pymoe.engine.layout import TENTATIVE, CacheLayout
 from pymoe.engine.policy import Policy
-from pymoe.engine.program import Program, address
+from pymoe.engine.program import Program, Run, step_of
+from pymoe.engine.step import ExpertPlacement, Piece, Taps, Work
 from pymoe.engine.threads import Guard, Workers
 from pymoe.errors import InputError
 from pymoe.graph.values import Value
-from pymoe.kernels import chosen_kernels
+from pymoe.kernels._runtime import Kind
+from pymoe.kernels.isa import chosen_kernels
 from pymoe.schedules.schedule import Schedule
 
 #: Beyond this, a prompt gains little more from sharing each read of the weights.
@@ -24,30 +24,9 @@ BATCH_TOKENS = 512
 WHOLE_TOKENS = 32
 #: Ctrl-C waits for the stage in progress. A slow core takes about half a second for this many multiply-adds.
 STAGE_WORK = 3e10
+#: The most logits that a step should make: a 262k vocabulary still gets 64 rows.
+LOGIT_BYTES = 64 << 20
 _CACHED_PROGRAMS = 3
-
-
-class Piece(NamedTuple):
-    """Tokens to append to one context, of which the last `wanted` get logits."""
-
-    context: Context
-    ids: Sequence[int]
-    wanted: int = 1
-    #: By layer, integers [len(ids), k]: the experts that each token must run, padded with -1.
-    forced: Mapping[int, np.ndarray] | None = None
-
-
-@dataclass
-class Taps:
-    """Asks a step for values by name and for each layer's routing, and receives them: an array for every step."""
-
-    names: Sequence[str] = ()
-    routing: bool = False
-    #: float32 [tokens, heads, width].
-    values: dict[str, list[np.ndarray]] = field(default_factory=dict)
-    #: By layer, [tokens, the step's largest count], best first, padded with -1 and with 0.
-    experts: dict[int, list[np.ndarray]] = field(default_factory=dict)
-    weights: dict[int, list[np.ndarray]] = field(default_factory=dict)
 
 
 class Runner:
@@ -58,9 +37,10 @@ class Runner:
         self.kernels, self.workers, self.placement = chosen_kernels(), workers, placement
         self.storage = Storage(layout)
         self.batch_tokens = placement.batch_tokens or BATCH_TOKENS
+        self.logit_rows = max(LOGIT_BYTES // (4 * self.vocab_size), 1)
         self._usual_slots = max((mixture.count for mixture in self.graph.mixtures.values()), default=0)
         self._fixed = {layer: m.fixed for layer, m in self.graph.mixtures.items() if m.fixed is not None}
-        attentions = [(op, op.after.options["widths"]) for op in self.graph.ops if op.kind == "attend" and op.after]
+        attentions = [(op, op.after.options["widths"]) for op in self.graph.ops if op.kind == Kind.ATTEND and op.after]
         self._position_work = max((op.heads * sum(widths) for op, widths in attentions), default=0)
         self._programs: dict[tuple[object, ...], Program] = {}
         self._guard = Guard()
@@ -72,16 +52,19 @@ class Runner:
         """Whether `evaluate` is sure to take that many tokens at once, and so to append all of them or none."""
         return tokens <= min(self.batch_tokens, WHOLE_TOKENS)
 
-    def evaluate(self, context: Context, ids: Sequence[int], wanted: int = 1, taps: Taps | None = None) -> np.ndarray:
-        """Append any number of tokens. Returns float32 [wanted, vocabulary] for the last of them."""
-        if self.is_one_step(len(ids)):
-            return self.step([Piece(context, ids, wanted)], taps)
+    def evaluate(
+        self, context: Context, ids: Sequence[int], wanted: int = 1, taps: Taps | None = None, tentative: bool = False
+    ) -> np.ndarray:
+        """Append any number of tokens. Returns float32 [wanted, vocabulary] for the last of them.
+
+        With `tentative`, the last few can be taken back.
+        """
         self.check_ids(ids)
         logits, skipped = np.empty((wanted, self.vocab_size), np.float32), len(ids) - wanted
         start = 0
-        while len(part := ids[start : start + self._step_tokens(len(context))]):
+        while len(part := ids[start : start + self.step_tokens(len(context))]):
             rows = logits[max(start - skipped, 0) : max(start + len(part) - skipped, 0)]
-            self.step([Piece(context, part, len(rows))], taps, rows)
+            self.step([Piece(context, part, len(rows), tentative=tentative * min(len(part), TENTATIVE))], taps, rows)
             start += len(part)
         return logits
 
@@ -90,18 +73,19 @@ class Runner:
         tokens = sum(len(piece.ids) for piece in pieces)
         for piece in pieces:
             self.check_ids(piece.ids)
+            assert 0 <= piece.tentative <= min(len(piece.ids), TENTATIVE)
             assert 0 <= piece.wanted <= len(piece.ids) and piece.context.storage is self.storage
         assert 0 < tokens <= self.batch_tokens and len({id(piece.context) for piece in pieces}) == len(pieces)
         shape = sum(piece.wanted for piece in pieces), self.vocab_size
         logits = np.empty(shape, np.float32) if out is None else out
         assert logits.shape == shape and logits.flags.c_contiguous
 
-        with self._guard.lock:
+        with interrupts.Held(), self._guard.lock:
             program = self.program(max(_slots_for(piece) for piece in pieces), taps)
             forced = self._forced(pieces, tokens, program.slots)
             states = self.storage.next_states(len(pieces))
-            records = [
-                (
+            runs = [
+                Run(
                     ids,
                     len(context),
                     wanted,
@@ -109,15 +93,18 @@ class Runner:
                     context.make_room(len(ids)),
                     context.state.address if context.state else 0,
                     state.address if state else 0,
+                    context.reach.tentative,
+                    tentative,
                 )
-                for (context, ids, wanted, _), state in zip(pieces, states, strict=True)
+                for (context, ids, wanted, _, tentative), state in zip(pieces, states, strict=True)
             ]
-            step = _runtime.Step(records, len(self.storage.page_pools), address(logits), address(forced))
+            step = step_of(runs, logits, forced, len(self.storage.page_pools))
             self.placement.run(Work(program, step, pieces, taps, logits))
+            interrupts.allow()
             if taps:
                 self._collect(program, taps, tokens)
             for piece, state in zip(pieces, states, strict=True):
-                piece.context.advance(piece.ids, state)
+                piece.context.commit(piece.ids, state, piece.tentative)
         return logits
 
     def check_ids(self, ids: Sequence[int]) -> None:
@@ -150,7 +137,7 @@ class Runner:
         self._programs[key] = program
         return program
 
-    def _step_tokens(self, position: int) -> int:
+    def step_tokens(self, position: int) -> int:
         """Fewer deep in a context, where attention is nearly all the work. Reading from a disk pays for long steps."""
         if self.placement.batch_tokens:
             return self.batch_tokens
@@ -162,7 +149,7 @@ class Runner:
             return None
         table = np.full((max(self.graph.mixtures) + 1, tokens, slots), -1, np.int32)
         start = 0
-        for context, ids, _, forced in pieces:
+        for context, ids, _, forced, _ in pieces:
             by_token = {layer: fixed[list(ids)] for layer, fixed in self._fixed.items()}
             chosen: dict[int, Any] = {**by_token, **context.policy.schedule.forced, **(forced or {})}
             for layer, experts in chosen.items():

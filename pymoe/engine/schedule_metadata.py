@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pymoe.engine.loaded import Engine
+from pymoe.engine.engine import Engine
 from pymoe.errors import ScheduleError
-from pymoe.schedules.file import SCHEDULE_KEY, TRAINED_KEY, to_document
+from pymoe.schedules.file import SCHEDULE_KEY, TRAINED_KEY
 from pymoe.schedules.schedule import Schedule
 
 
@@ -21,5 +21,5 @@ def schedule_metadata(engine: Engine, schedule: Schedule) -> dict[str, Any]:
     # Blocks that are dense or never run keep their entry: llama.cpp mostly takes block 0's for all, and 0 would not do.
     counts = np.broadcast_to(trained, engine.config.block_count).astype(np.int32)
     counts[list(mixtures)] = [schedule[layer] for layer in mixtures]
-    document = json.dumps(to_document(schedule)) if schedule.options else None
+    document = json.dumps(schedule.document()) if schedule.options else None
     return {count_key: counts, TRAINED_KEY: trained, SCHEDULE_KEY: document}

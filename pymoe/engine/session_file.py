@@ -17,12 +17,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pymoe.engine.cache import Context
+from pymoe.engine.engine import Engine
 from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
-from pymoe.engine.loaded import Engine
 from pymoe.engine.page_rows import layer_views
 from pymoe.errors import ContextError, InputError
 from pymoe.files.atomic import write_whole
-from pymoe.schedules.file import parse_document, to_document
+from pymoe.schedules.file import parse_document
 
 MAGIC, VERSION = b"pymoe session\n\0\0", 1
 _START = struct.Struct(f"<{len(MAGIC)}sII")
@@ -31,6 +31,8 @@ _DIGEST_BYTES = 32
 
 
 def write_session(path: str | os.PathLike[str], engine: Engine, context: Context) -> None:
+    """A recurrent context must have no tentative tokens: the file has no journal."""
+    assert not (context.state and context.reach.tentative)
     digest = hashlib.sha256()
     with write_whole(path) as file:
         for part in _parts(engine, context):
@@ -50,7 +52,7 @@ def read_session(path: str | os.PathLike[str], engine: Engine, ctx_size: int) ->
 
 
 def _parts(engine: Engine, context: Context) -> Iterator[bytes]:
-    fields = {"length": len(context), "schedule": to_document(context.policy.schedule), "model": _traits(engine)}
+    fields = {"length": len(context), "schedule": context.policy.schedule.document(), "model": _traits(engine)}
     header, layout = json.dumps(fields).encode(), context.storage.layout
     yield _START.pack(MAGIC, VERSION, len(header)) + header
     yield np.array(context.tokens, "<i4").tobytes()
@@ -58,7 +60,7 @@ def _parts(engine: Engine, context: Context) -> Iterator[bytes]:
         for memory, words in layer_views(layout, group, context.pages[group][number].data):
             yield memory.take(words[:used], axis=1).tobytes()
     if context.state:
-        yield context.state.data.tobytes()
+        yield context.state.data[: layout.state_bytes].tobytes()
 
 
 def _pages(layout: CacheLayout, length: int) -> Iterator[tuple[int, int, int]]:
@@ -102,8 +104,7 @@ class _Reader:
         if not all(0 <= token < engine.vocab_size for token in tokens):
             raise self._damaged("it has tokens that are not in the vocabulary")
         context = engine.runner.context(schedule)
-        context.tokens = tokens
-        self._fill(context)
+        self._fill(context, tokens)
         if self._left != _DIGEST_BYTES or self._digest.digest() != self._file.read(_DIGEST_BYTES):
             raise self._damaged("its checksum does not match")
         return context
@@ -131,17 +132,17 @@ class _Reader:
                     f"its {name!r:.80} is {theirs.get(name)!r:.60}, and this one's is {ours.get(name)!r:.60}"
                 )
 
-    def _fill(self, context: Context) -> None:
+    def _fill(self, context: Context, tokens: list[int]) -> None:
         storage = context.storage
-        for group, number, used in _pages(storage.layout, len(context)):
+        for group, number, used in _pages(storage.layout, len(tokens)):
             page = context.pages[group][number] = storage.page_pools[group].take()
             page.filled = used
             for memory, words in layer_views(storage.layout, group, page.data):
                 rows = self._take(2 * len(memory) * words[:used].size)
                 memory[:, words[:used]] = np.frombuffer(rows, np.uint16).reshape(len(memory), used, -1)
-        if context.state:
-            context.state = storage.state_pool.take()
-            context.state.data[:] = np.frombuffer(self._take(storage.layout.state_bytes), np.uint8)
+        if state := context.state and storage.state_pool.take():
+            state.data[: storage.layout.state_bytes] = np.frombuffer(self._take(storage.layout.state_bytes), np.uint8)
+        context.commit(tokens, state)
 
     def _take(self, size: int) -> bytes:
         if size > self._left or len(data := self._file.read(size)) < size:

@@ -4,8 +4,8 @@ import os
 import threading
 from weakref import WeakSet, WeakValueDictionary
 
-from pymoe import _runtime
 from pymoe.errors import InputError
+from pymoe.kernels import _runtime
 from pymoe.system import cpu_limit, default_threads, spread_threads
 
 MAX_THREADS = 1024
@@ -16,6 +16,8 @@ class Guard:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        #: Set in a child that was forked while the lock was held: what it guards may be half changed.
+        self.is_broken = False
         _guards.add(self)
 
 
@@ -46,6 +48,7 @@ def workers(threads: int | None = None) -> Workers:
 
 def _after_fork() -> None:
     for guard in _guards:
+        guard.is_broken |= guard.lock.locked()
         guard.lock = threading.Lock()
     for inherited in _workers.values():
         inherited._pool = None

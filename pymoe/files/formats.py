@@ -20,6 +20,7 @@ class Format:
         return columns // self.block * self.block_bytes
 
 
+# The gguf package's table lacks the newest types, and importing it would double the time that NumPy takes.
 FORMATS: dict[int, Format] = {
     format.id: format
     for format in (

@@ -1,17 +1,12 @@
 """Text files as people save them."""
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
 
 from pymoe.errors import InputError
 
-# UTF-32 comes first: its little-endian mark starts with that of UTF-16.
-_MARKS = [
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-]
 # Unmarked UTF-16 in Greek, Cyrillic or Hebrew is valid UTF-8 as well, in which every other byte is a control code.
 _NOT_TEXT = re.compile(r"\x00|(?:[\x01-\x06].){3}", re.DOTALL)
 
@@ -27,8 +22,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def decode_text(content: bytes, name: str) -> str:
     """As `read_text`, for bytes that came from `name`."""
-    encoding = next((encoding for marks, encoding in _MARKS if content.startswith(marks)), None)
-    encoding = encoding or _unmarked_utf16(content) or "utf-8"
+    encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
@@ -41,9 +35,7 @@ def decode_text(content: bytes, name: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _unmarked_utf16(content: bytes) -> str | None:
-    """Mostly Latin text in UTF-16 has a zero in every other byte, which leaves no doubt."""
-    even, odd = content[0::2].count(0), content[1::2].count(0)
-    if max(even, odd) * 4 <= len(content) or min(even, odd) * 20 > max(even, odd):
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
+def as_cell(value: object) -> object:
+    """For a CSV file: text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    is_formula = isinstance(value, str) and (value[:1] in ("\t", "\r") or value.lstrip()[:1] in ("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value

@@ -1,4 +1,7 @@
-"""Writing GGUF files, with only a piece of one tensor in memory at a time."""
+"""Writing GGUF files, with only a piece of one tensor in memory at a time.
+
+The gguf package's writer takes each tensor whole, which for a layer's experts is gigabytes, and writes in place.
+"""
 
 import math
 import os

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import WIDE_KINDS, Graph, Op, Value
+from pymoe.kernels._runtime import Kind
 
 _ROUTED, _WIDE, _ROW = "#ffe0c2", "#d9e6fa", "#f4f5f7"
-_VERBS = {"store": "cache keys and values", "angles": "rotation angles", "quantize": "round to int8"}
+_VERBS = {Kind.STORE: "cache keys and values", Kind.ANGLES: "rotation angles", Kind.QUANTIZE: "round to int8"}
 
 
 def draw_layer(graph: Graph, layer: int, k: int, title: str) -> str:
@@ -15,8 +16,10 @@ def draw_layer(graph: Graph, layer: int, k: int, title: str) -> str:
     names = defaultdict(list)
     for name, value in graph.names.items():
         names[value.op].append(name)
-    inside = [op for op in graph.ops if op.layer == layer and op.kind != "constant"]
-    outside = [source for op in inside for source in op.sources if source.layer != layer and source.kind != "constant"]
+    inside = [op for op in graph.ops if op.layer == layer and op.kind != Kind.CONSTANT]
+    outside = [
+        source for op in inside for source in op.sources if source.layer != layer and source.kind != Kind.CONSTANT
+    ]
     node = {op: f"op{number}" for number, op in enumerate(dict.fromkeys(outside + inside))}
 
     lines = [
@@ -28,7 +31,7 @@ def draw_layer(graph: Graph, layer: int, k: int, title: str) -> str:
         if op.layer != layer:
             lines.append(f'{name} [label={_quoted(*names[op] or [_verb(op)])}, style="rounded,dashed"]')
             continue
-        colour = _ROUTED if op.routing or op.kind == "route" else _WIDE if op.kind in WIDE_KINDS else _ROW
+        colour = _ROUTED if op.routing or op.kind == Kind.ROUTE else _WIDE if op.kind in WIDE_KINDS else _ROW
         label = _quoted(*_describe(op, k), *(f"→ {tap}" for tap in names[op]))
         lines.append(f'{name} [label={label}, fillcolor="{colour}"]')
         edges = [(value.op, _shape(value, k)) for value in op.inputs if value and value.op in node]
@@ -40,20 +43,20 @@ def draw_layer(graph: Graph, layer: int, k: int, title: str) -> str:
 
 
 def _verb(op: Op) -> str:
-    return op.options.get("function") or _VERBS.get(op.kind, op.kind)
+    return op.options.get("function") or _VERBS.get(op.kind, op.kind.name.lower())
 
 
 def _describe(op: Op, k: int) -> Iterator[str]:
     options = op.options
-    if op.kind == "route":
+    if op.kind == Kind.ROUTE:
         yield f"route: k = {k} of {op.width} experts"
         groups = f", in {options['groups_used']} of {options['groups']} groups" * (options["groups"] > 1)
         yield ("sigmoid" if options["sigmoid"] else "softmax") + ", renormalised" * options["renormalize"] + groups
-    elif op.kind in ("glu", "down"):
-        verb = options["activation"] if op.kind == "glu" else "down and sum"
-        weighted = ", weighted" * (op.kind == ("glu" if options["weights_input"] else "down"))
+    elif op.kind in (Kind.GLU, Kind.DOWN):
+        verb = options["activation"] if op.kind == Kind.GLU else "down and sum"
+        weighted = ", weighted" * (op.kind == (Kind.GLU if options["weights_input"] else Kind.DOWN))
         yield f"{verb}: {k} expert{'s' * (k != 1)} per token{weighted}" if op.routing else verb
-    elif op.kind == "store" and (window := options["window"]).size:
+    elif op.kind == Kind.STORE and (window := options["window"]).size:
         yield f"{_verb(op)}, {'in chunks of' if window.chunked else 'the last'} {window.size}"
     else:
         yield _verb(op)
@@ -68,7 +71,7 @@ def _weights(matrix: Matrix) -> str:
 def _shape(value: Value, k: int) -> str:
     if value.op.holds == "routing":
         return f"[T, {k}] ids, weights"
-    rows = [k] if value.op.kind == "glu" and value.op.routing else [value.head_count] * (value.head_count > 1)
+    rows = [k] if value.op.kind == Kind.GLU and value.op.routing else [value.head_count] * (value.head_count > 1)
     return f"[{', '.join(map(str, ['T', *rows, value.width]))}]" + " int8" * (value.op.holds == "blocks")
 
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Mixture, Value
+from pymoe.kernels._runtime import Kind
 
 Activation: TypeAlias = Literal["swiglu", "geglu", "shifted_glu", "squared_relu"]
 
 
 def apply(function: Literal["silu", "gelu", "sigmoid", "softplus", "exp"], x: Value) -> Value:
     flat = x.heads(1) if x.contiguous else x
-    return x.graph.record("apply", (flat,), flat.head_count, flat.width, function=function).heads(x.head_count)
+    return x.graph.record(Kind.APPLY, (flat,), flat.head_count, flat.width, function=function).heads(x.head_count)
 
 
 def rms(x: Value, epsilon: float, weight: np.ndarray | None = None) -> Value:
@@ -24,11 +25,11 @@ def rms(x: Value, epsilon: float, weight: np.ndarray | None = None) -> Value:
             raise x.mismatch(f"a norm of {weight.size} weights meets heads of {x.width} values")
         factors = x.graph.constant(weight.reshape(-1, x.width))
         factors = factors if weight.size == x.size else factors.repeated(x.head_count)
-    return x.graph.record("norm", (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon)
+    return x.graph.record(Kind.NORM, (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon)
 
 
 def unit_length(x: Value, epsilon: float) -> Value:
-    return x.graph.record("norm", (x, None), x.head_count, x.width, divisor=1, epsilon=epsilon)
+    return x.graph.record(Kind.NORM, (x, None), x.head_count, x.width, divisor=1, epsilon=epsilon)
 
 
 def join(first: Value, second: Value) -> Value:
@@ -36,7 +37,7 @@ def join(first: Value, second: Value) -> Value:
     if first.head_count != second.head_count:
         raise first.mismatch(f"{first.head_count} heads are joined to {second.head_count}")
     width = first.width + second.width
-    return first.graph.record("join", (first, second), first.head_count, width, first_width=first.width)
+    return first.graph.record(Kind.JOIN, (first, second), first.head_count, width, first_width=first.width)
 
 
 def input_for(matrix: Matrix, x: Value, heads: int = 1) -> Value:
@@ -48,20 +49,20 @@ def input_for(matrix: Matrix, x: Value, heads: int = 1) -> Value:
         return x
     key = ("quantize", x.op, x.head_count, x.width, x.offset, x.step)
     if key not in x.graph.shared:
-        x.graph.share(key, x.graph.record("quantize", (x,), heads, x.width, holds="blocks"))
+        x.graph.share(key, x.graph.record(Kind.QUANTIZE, (x,), heads, x.width, holds="blocks"))
     return x.graph.shared[key]
 
 
 def matmul(matrix: Matrix, x: Value, cap: float = 0) -> Value:
     """A matrix of several slices multiplies head by head."""
     inputs = (input_for(matrix, x, matrix.count),)
-    return x.graph.record("matmul", inputs, matrix.count, matrix.rows, matrices=(matrix,), cap=cap)
+    return x.graph.record(Kind.MATMUL, inputs, matrix.count, matrix.rows, matrices=(matrix,), cap=cap)
 
 
 def picked_matmul(matrix: Matrix, x: Value, routing: Value, slots: int) -> Value:
     """The product with each expert that the routing names, as one head for each of its `slots` slots."""
     inputs = (input_for(matrix, x), None, routing)
-    return x.graph.record("matmul", inputs, slots, matrix.rows, matrices=(matrix,), routing=routing.op, cap=0)
+    return x.graph.record(Kind.MATMUL, inputs, slots, matrix.rows, matrices=(matrix,), routing=routing.op, cap=0)
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,10 @@ class FeedForward:
         }
         inputs = (input_for(matrices[0], x), input_for(matrices[-1], x), routing)
         holds = "blocks" if self.down.quantized else "floats"
-        hidden = x.graph.record("glu", inputs, 1, self.up.rows, matrices=matrices, holds=holds, **options)
+        hidden = x.graph.record(Kind.GLU, inputs, 1, self.up.rows, matrices=matrices, holds=holds, **options)
         if routing is None:
             return matmul(self.down, hidden)
-        return x.graph.record("down", (hidden, routing), 1, self.down.rows, matrices=(self.down,), **options)
+        return x.graph.record(Kind.DOWN, (hidden, routing), 1, self.down.rows, matrices=(self.down,), **options)
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,13 @@ class Rope:
         options = {"start": start, "pairs": pairs, "adjacent": self.adjacent, "magnitude": self.magnitude}
         if self not in graph.shared:
             frequencies = graph.constant(np.array(self.frequencies), np.float64)
-            graph.share(self, graph.record("angles", (frequencies,), 1, 2 * pairs, **options))
-        return graph.record("rope", (x, graph.shared[self]), x.head_count, x.width, **options)
+            graph.share(self, graph.record(Kind.ANGLES, (frequencies,), 1, 2 * pairs, **options))
+        return graph.record(Kind.ROPE, (x, graph.shared[self]), x.head_count, x.width, **options)
 
 
 def tempered(x: Value, strength: float, length: int, shift: int, power: bool = False) -> Value:
     """`x` times 1 + strength * ln(1 + floor(n)), or with `power` (1 + n)^strength; n = (position + shift) / length."""
-    return x * x.graph.record("temperature", (), 1, 1, strength=strength, length=length, shift=shift, power=power)
+    return x * x.graph.record(Kind.TEMPERATURE, (), 1, 1, strength=strength, length=length, shift=shift, power=power)
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ def remember(keys: Value, values: Value | int, window: Window = EVERYTHING) -> V
     if source.head_count != keys.head_count or not 0 < width <= source.width:
         raise keys.mismatch("keys and values differ in their heads")
     options = {"kv_heads": keys.head_count, "widths": (keys.width, width), "in_keys": in_keys, "window": window}
-    return keys.graph.record("store", (keys, source), 1, 0, **options)
+    return keys.graph.record(Kind.STORE, (keys, source), 1, 0, **options)
 
 
 def attend(queries: Value, cache: Value, scale: float, sinks: np.ndarray | None = None) -> Value:
@@ -166,7 +167,7 @@ def attend(queries: Value, cache: Value, scale: float, sinks: np.ndarray | None 
     if scale <= 0:
         queries, scale = queries * scale, 1
     inputs = (queries, None if sinks is None else graph.constant(sinks.reshape(heads, 1)))
-    return graph.record("attend", inputs, heads, value_width, after=cache.op, scale=scale)
+    return graph.record(Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale)
 
 
 def convolve(x: Value, kernel: np.ndarray, bias: np.ndarray | None = None) -> Value:
@@ -177,7 +178,7 @@ def convolve(x: Value, kernel: np.ndarray, bias: np.ndarray | None = None) -> Va
         graph.constant(kernel.reshape(x.size, taps).T),
         None if bias is None else graph.constant(bias),
     )
-    return graph.record("conv", inputs, 1, x.size, taps=taps)
+    return graph.record(Kind.CONV, inputs, 1, x.size, taps=taps)
 
 
 def scan(
@@ -202,5 +203,5 @@ def scan(
     options = {"key_heads": keys.head_count, "key_width": keys.width, "decay_per_key": decay.width > 1}
     inputs = (queries, keys, values, decay, strength)
     return values.graph.record(
-        "scan", inputs, heads, values.width, corrects=corrects, keys_alternate=keys_alternate, **options
+        Kind.SCAN, inputs, heads, values.width, corrects=corrects, keys_alternate=keys_alternate, **options
     )

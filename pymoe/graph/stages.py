@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from pymoe.graph.values import REMEMBERING_KINDS, WIDE_KINDS, Graph, Op
+from pymoe.kernels._runtime import Kind
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ def plan_stages(graph: Graph, output: Op, kept: Collection[Op] = (), experts_apa
             continue
         level = max((levels[source] for source in op.sources), default=0)
         level = levels[op] = (level + 1) | 1 if op.kind in WIDE_KINDS else level + level % 2
-        if experts_apart and op.kind == "down":
+        if experts_apart and op.kind == Kind.DOWN:
             stages[level, number, 0].append(op.sources[0])
             stages[level, number, 1].append(op)
-        elif op.kind not in ("constant", "input") and not (experts_apart and op.kind == "glu" and op.routing):
+        elif op.kind not in (Kind.CONSTANT, Kind.INPUT) and not (experts_apart and op.kind == Kind.GLU and op.routing):
             stages[level,].append(op)
     return Plan([stages[key] for key in sorted(stages)], frozenset(needed - for_all))
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from pymoe.errors import ModelError
 from pymoe.graph.matrix import Matrix
+from pymoe.kernels._runtime import Kind
 
 #: Cut into items for the threads. Every other op sees one token at a time.
-WIDE_KINDS = frozenset({"matmul", "glu", "down", "attend", "conv", "scan"})
+WIDE_KINDS = frozenset({Kind.MATMUL, Kind.GLU, Kind.DOWN, Kind.ATTEND, Kind.CONV, Kind.SCAN})
 #: These change a sequence's cache or state, so they run for every token.
-REMEMBERING_KINDS = frozenset({"store", "conv", "scan"})
+REMEMBERING_KINDS = frozenset({Kind.STORE, Kind.CONV, Kind.SCAN})
 
 #: Floats; int8 blocks for quantised weights to multiply; or a count, expert ids and their weights.
 Holding: TypeAlias = Literal["floats", "blocks", "routing"]
@@ -22,9 +23,9 @@ Operand: TypeAlias = "Value | np.ndarray | float"
 
 @dataclass(eq=False)
 class Op:
-    """`kind` is one of the C runtime's, or "constant" (an array in `options`) or "input" (written by Python)."""
+    """A constant has its array in `options`. An input is written by Python before each step."""
 
-    kind: str
+    kind: Kind
     inputs: tuple["Value | None", ...]
     heads: int
     width: int
@@ -82,7 +83,7 @@ class Graph:
     layer: int | None = None
     shared: dict[Any, "Value"] = field(default_factory=dict)
 
-    def record(self, kind: str, inputs: tuple["Value | None", ...], heads: int, width: int, **rest: Any) -> "Value":
+    def record(self, kind: Kind, inputs: tuple["Value | None", ...], heads: int, width: int, **rest: Any) -> "Value":
         """Keywords that are no field of `Op` are its options."""
         fields = {name: rest.pop(name) for name in ("matrices", "holds", "routing", "after") if name in rest}
         inputs = tuple(value and self._held(value) for value in inputs)
@@ -99,10 +100,10 @@ class Graph:
     def constant(self, array: np.ndarray | float, dtype: type = np.float32) -> "Value":
         """The same for every token. A matrix has a row for each head."""
         array = np.require(np.atleast_2d(array), dtype, ["C_CONTIGUOUS", "ALIGNED"])
-        return self.record("constant", (), array.shape[0], array.shape[1], array=array)
+        return self.record(Kind.CONSTANT, (), array.shape[0], array.shape[1], array=array)
 
     def input(self, width: int, holds: Holding = "floats") -> "Value":
-        return self.record("input", (), 1, width, holds=holds)
+        return self.record(Kind.INPUT, (), 1, width, holds=holds)
 
     def _held(self, value: "Value") -> "Value":
         return Value(weakref.proxy(self), value.op, value.head_count, value.width, value.offset, value.step)
@@ -132,7 +133,7 @@ class Value:
         return self
 
     def copy(self) -> "Value":
-        return self.graph.record("join", (self,), self.head_count, self.width, first_width=self.width)
+        return self.graph.record(Kind.JOIN, (self,), self.head_count, self.width, first_width=self.width)
 
     def heads(self, count: int) -> "Value":
         """The same numbers, cut into `count` heads."""
@@ -162,7 +163,7 @@ class Value:
         return ModelError(f"the model's sizes do not fit together{where}: {what}")
 
     def __add__(self, other: Operand) -> "Value":
-        return self._pair("add", self._lift(other))
+        return self._pair(Kind.ADD, self._lift(other))
 
     def __mul__(self, other: Operand) -> "Value":
         """By as many numbers, by one head's worth, by one for each head, or by one in all."""
@@ -171,17 +172,17 @@ class Value:
         factor = self._lift(other)
         if factor.size == 1:
             x = self.heads(1) if self.contiguous else self
-            return self.graph.record("scale", (x, factor.repeated(x.head_count)), x.head_count, x.width).heads(
+            return self.graph.record(Kind.SCALE, (x, factor.repeated(x.head_count)), x.head_count, x.width).heads(
                 self.head_count
             )
         if factor.width == 1 and factor.head_count == self.head_count:
-            return self.graph.record("scale", (self, factor), self.head_count, self.width)
-        return self._pair("multiply", factor)
+            return self.graph.record(Kind.SCALE, (self, factor), self.head_count, self.width)
+        return self._pair(Kind.MULTIPLY, factor)
 
     def _lift(self, other: Operand) -> "Value":
         return other if isinstance(other, Value) else self.graph.constant(other)
 
-    def _pair(self, kind: str, other: "Value") -> "Value":
+    def _pair(self, kind: Kind, other: "Value") -> "Value":
         if other.size == self.size:
             heads = next((value.head_count for value in (self, other) if not value.contiguous), 1)
             a, b = self.heads(heads), other.heads(heads)

@@ -1,46 +1,31 @@
-"""The architectures: each is a function that records a forward pass, from token to logits."""
+"""The families: a module each, found by its `FAMILIES`."""
 
-from collections.abc import Callable, Mapping
+import pkgutil
+from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
-from pymoe.blocks.network import Network
+from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
 from pymoe.files.model_file import Tensor
 from pymoe.graph.values import Value
-from pymoe.models.bailing import bailing
-from pymoe.models.beam import beam
-from pymoe.models.deepseek import deepseek
-from pymoe.models.gemma4 import gemma4
-from pymoe.models.glm4 import glm4
-from pymoe.models.gpt_oss import gpt_oss
-from pymoe.models.granite import granite
-from pymoe.models.instella import instella
-from pymoe.models.llama import llama
-from pymoe.models.llama4 import llama4
-from pymoe.models.nemotron import nemotron
-from pymoe.models.olmoe import olmoe
-from pymoe.models.qwen import qwen2, qwen3
-from pymoe.models.qwen35 import qwen35
+from pymoe.models.blocks.network import Network
+from pymoe.models.family import Family
 
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+_FAMILIES: list[Family] = [family for module in _MODULES for family in getattr(module, "FAMILIES", ())]
 #: By the value of `general.architecture`.
-ARCHITECTURES: dict[str, Callable[[Network], Value]] = {
-    "bailingmoe3": bailing,
-    "beam": beam,
-    "deepseek2": deepseek,
-    "gemma4": gemma4,
-    "glm4moe": glm4,
-    "gpt-oss": gpt_oss,
-    "granitemoe": granite,
-    "instella-moe": instella,
-    "llama": llama,
-    "llama4": llama4,
-    "nemotron_h_moe": nemotron,
-    "olmoe": olmoe,
-    "qwen2moe": qwen2,
-    "qwen35moe": qwen35,
-    "qwen3moe": qwen3,
-}
+ARCHITECTURES = {family.architecture: family for family in _FAMILIES}
+
+
+def family_of(settings: Settings) -> Family:
+    """The family of the class that config.json names."""
+    families = {name: family for family in _FAMILIES for name in family.classes}
+    name = str(next(iter(settings.entries("architectures")), None))
+    if name not in families:
+        raise ModelError(f"{settings.path}: cannot convert the architecture {name}; known are {', '.join(families)}")
+    return families[name]
 
 
 def assemble(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Value:
@@ -54,4 +39,4 @@ def assemble(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Valu
     for key in metadata:
         if key.startswith("prism.hadamard."):
             raise ModelError(f"{key} says that the weights expect transformed inputs, which pymoe does not support")
-    return ARCHITECTURES[config.architecture](Network(config, tensors))
+    return ARCHITECTURES[config.architecture].forward(Network(config, tensors))

@@ -1,13 +1,22 @@
 """Bailing MoE 3 (Ling 3): delta nets with a decay for each key value, between layers of gated latent attention."""
 
-from pymoe.blocks.attention import merge, projections
-from pymoe.blocks.experts import Router, dense, routed, shared
-from pymoe.blocks.latent import latent_attention
-from pymoe.blocks.network import Layer, Network
-from pymoe.blocks.recurrent import convolved, delta_rule
+import re
+
+import numpy as np
+
+from pymoe.checkpoints.names import Keys, Names
+from pymoe.checkpoints.settings import Settings
+from pymoe.checkpoints.weight import Weight
 from pymoe.errors import ModelError
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
+from pymoe.models import deepseek
+from pymoe.models.blocks.attention import merge, projections
+from pymoe.models.blocks.experts import Router, dense, routed, shared
+from pymoe.models.blocks.latent import latent_attention
+from pymoe.models.blocks.network import Layer, Network
+from pymoe.models.blocks.recurrent import convolved, delta_rule
+from pymoe.models.family import Family
 
 
 def bailing(net: Network) -> Value:
@@ -43,3 +52,72 @@ def _delta_net(layer: Layer, x: Value) -> Value:
     decay = apply("exp", apply("sigmoid", rate * layer.vector("ssm_a", heads)[:, None]) * bound)
     y = delta_rule(q, k, v, decay, apply("sigmoid", layer.linear("ssm_beta", x, heads)))
     return layer.norm("ssm_norm", y) * apply("sigmoid", layer.linear("ssm_g_a", x, size))
+
+
+def taps(weight: Weight, _: Settings) -> Weight:
+    return weight.computed(lambda values: values.reshape(1, len(values), 1, -1))
+
+
+TENSORS: Names = {
+    **deepseek.TENSORS,
+    "word_embeddings": "token_embd",
+    "mlp.gate.expert_bias": "exp_probs_b.bias",
+    "self_attn.dense": "attn_output",
+    "self_attn.head_gate": "attn_gate",
+    **{f"self_attn.{part}_conv1d": {f"ssm_conv1d_{part}": taps} for part in "qkv"},
+    "self_attn.f_proj": "ssm_f_a",
+    "self_attn.g_proj": "ssm_g_a",
+    "self_attn.b_proj": "ssm_beta",
+    "self_attn.dt_bias": "ssm_dt.bias",
+    "self_attn.o_norm": "ssm_norm",
+    "self_attn.A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: np.exp(log).reshape(-1, 1))},
+}
+SPELLINGS = {
+    "model_max_length": "max_position_embeddings",
+    "linear_head_dim": "head_dim",
+    "moe_renormalize": "norm_topk_prob",
+    "num_expert_group": "n_group",
+    "num_experts_per_token": "num_experts_per_tok",
+}
+
+
+def complete(s: Settings) -> Settings:
+    """transformers saves some settings under other names than the published checkpoints have."""
+    return s.but(**{usual: s.values[other] for other, usual in SPELLINGS.items() if other in s})
+
+
+def attends(layer: int, s: Settings) -> bool:
+    """Attention ends each group of layers, and fills a last group that is not whole."""
+    group = s.count("layer_group_size", least=1)
+    return (layer + 1) % group == 0 or layer >= s.layers - s.layers % group
+
+
+def rename(name: str, s: Settings) -> str:
+    """The two kinds of layer use one name for different gates."""
+    if (match := re.match(r"layers\.([0-9]{1,9})\.", name)) and attends(int(match[1]), s):
+        name = name.replace(".g_proj.", ".head_gate.")
+    return name.replace(".attention.", ".self_attn.")
+
+
+def limits(s: Settings, name: str) -> list[float] | None:
+    listed = Settings({f"{name}[{layer}]": limit for layer, limit in enumerate(s.entries(name, []))}, s.path)
+    return [listed.real(f"{name}[{layer}]", default=0) for layer in range(s.layers)] if name in s else None
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(no_kda_lora=True, kda_safe_gate=True, gated_attention_proj_granularity_type="head_wise")
+    return deepseek.keys(s) | {
+        "attention.head_count_kv": [int(attends(layer, s)) for layer in range(s.layers)],
+        "ssm.conv_kernel": s.count("short_conv_kernel_size"),
+        "kda.head_dim": s.head_size,
+        "kda.safe_gate": True,
+        "kda.gate_lower_bound": s.real("kda_lower_bound"),
+        "expert_shared_count": s.count("num_shared_experts", default=1),
+        "expert_shared_feed_forward_length": s.count("moe_shared_expert_intermediate_size", default=None),
+        "swiglu_clamp_exp": limits(s, "expert_swiglu_limit_list"),
+        "swiglu_clamp_shexp": limits(s, "share_expert_swiglu_limit_list"),
+    }
+
+
+CLASSES = ("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
+FAMILIES = [Family("bailingmoe3", bailing, CLASSES, keys, TENSORS, complete, rename)]

@@ -2,12 +2,15 @@
 
 import numpy as np
 
-from pymoe.blocks.attention import merge, mix, normalized, project, sliding
-from pymoe.blocks.experts import Router, dense, routed
-from pymoe.blocks.network import Layer, Network
-from pymoe.blocks.rotary import rotary
+from pymoe.checkpoints.names import DECODER, SANDWICH_NORMS, Keys, Names, decoder_keys, router_keys, sliding_layers
+from pymoe.checkpoints.settings import Settings
 from pymoe.graph.functions import apply, matmul, tempered
 from pymoe.graph.values import Value
+from pymoe.models.blocks.attention import merge, mix, normalized, project, sliding
+from pymoe.models.blocks.experts import Router, dense, routed
+from pymoe.models.blocks.network import Layer, Network
+from pymoe.models.blocks.rotary import rotary
+from pymoe.models.family import Family
 
 
 def beam(net: Network) -> Value:
@@ -40,3 +43,34 @@ def _gated_attention(layer: Layer, x: Value) -> Value:
     bias = np.repeat(layer.vector("attn_gate.bias", heads.head_count), heads.width)
     gate = matmul(layer.matrix("attn_gate", heads.size, x.size, biased=False), x).named("attn_gate") + bias
     return merge(layer, heads * apply("sigmoid", gate))
+
+
+TENSORS: Names = {
+    **DECODER,
+    **SANDWICH_NORMS,
+    "self_attn.gate_proj": "attn_gate",
+    "self_attn.gate_bias": "attn_gate.bias",
+}
+
+
+def keys(s: Settings) -> Keys:
+    dense = s.per_layer("mlp_layer_types", "dense", "sparse").count("dense")
+    s.expect(attention_bias=False, mlp_layer_types=["dense"] * dense + ["sparse"] * (s.layers - dense))
+    s.rope.expect(full_attention=None)
+    if "sliding_attention" in s.rope:
+        s = s.but(rope_parameters=s.rope.section("sliding_attention").values)
+    return {
+        **decoder_keys(s, scalings=()),
+        **router_keys(s),
+        "leading_dense_block_count": dense,
+        "rope.freq_base_swa": s.rope.real("rope_theta", default=10000),
+        "attention.sliding_window": s.count("sliding_window", least=1),
+        "attention.sliding_window_pattern": sliding_layers(s),
+        # Constants of the architecture, which its config does not hold.
+        "attention.temperature_scale": 0.1,
+        "attention.temperature_length": 2048,
+        "final_logit_softcapping": s.real("final_logit_softcapping", default=None),
+    }
+
+
+FAMILIES = [Family("beam", beam, ("BeamForCausalLM",), keys, TENSORS, special_tokens={"eot": "<|return|>"})]

@@ -1,11 +1,15 @@
 """gpt-oss: attention sinks, every other layer sliding, and biases throughout."""
 
-from pymoe.blocks.attention import attention, sliding
-from pymoe.blocks.experts import routed
-from pymoe.blocks.network import Network
-from pymoe.blocks.rotary import rotary
+from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, sliding_layers
+from pymoe.checkpoints.settings import Settings
+from pymoe.checkpoints.weight import Weight
 from pymoe.graph.functions import EVERYTHING
 from pymoe.graph.values import Value
+from pymoe.models.blocks.attention import attention, sliding
+from pymoe.models.blocks.experts import routed
+from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.rotary import rotary
+from pymoe.models.family import Family
 
 
 def gpt_oss(net: Network) -> Value:
@@ -16,3 +20,44 @@ def gpt_oss(net: Network) -> Value:
         h = h + attention(layer, layer.norm("attn_norm", h), rope, sliding(layer) if local else EVERYTHING)
         h = (h + routed(layer, layer.norm("post_attention_norm", h), activation="shifted_glu", limit=7)).named("out")
     return net.logits(h)
+
+
+EVEN, ODD = slice(0, None, 2), slice(1, None, 2)
+
+
+def outputs_first(experts: Weight) -> Weight:
+    """Float experts are stored [in, out], and MXFP4 ones [out, in]."""
+    return experts if experts.format.name == "MXFP4" else experts.transposed()
+
+
+TENSORS: Names = {
+    **DECODER,
+    "self_attn.sinks": "attn_sinks.weight",
+    "post_attention_layernorm": "post_attention_norm",
+    "mlp.experts.gate_up_proj": {
+        "ffn_gate_exps.weight": lambda weight, s: outputs_first(weight).rows(EVEN),
+        "ffn_up_exps.weight": lambda weight, s: outputs_first(weight).rows(ODD),
+    },
+    "mlp.experts.gate_up_proj_bias": {
+        "ffn_gate_exps.bias": lambda weight, s: weight.columns(EVEN),
+        "ffn_up_exps.bias": lambda weight, s: weight.columns(ODD),
+    },
+    "mlp.experts.down_proj": {"ffn_down_exps.weight": lambda weight, s: outputs_first(weight)},
+    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+}
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(swiglu_limit=7)
+    alternating = [layer % 2 == 0 for layer in range(s.layers)]
+    sliding = sliding_layers(s) if "layer_types" in s else alternating
+    return decoder_keys(s) | {
+        "expert_feed_forward_length": s.count("intermediate_size"),
+        "attention.sliding_window": s.count("sliding_window", least=1),
+        "attention.sliding_window_pattern": None if sliding == alternating else sliding,
+        # Left out, this would mean true in the config but false in the file.
+        "rope.scaling.yarn_truncate": s.rope.flag("truncate", True),
+    }
+
+
+FAMILIES = [Family("gpt-oss", gpt_oss, ("GptOssForCausalLM",), keys, TENSORS)]

@@ -1,10 +1,13 @@
 """Granite 3 MoE: the standard decoder with four constant factors."""
 
-from pymoe.blocks.attention import attention
-from pymoe.blocks.experts import routed, shared
-from pymoe.blocks.network import Network
-from pymoe.blocks.rotary import rotary
+from pymoe.checkpoints.names import ADJACENT_ROTATION, DECODER, Keys, Names, decoder_keys, first_half, second_half
+from pymoe.checkpoints.settings import Settings
 from pymoe.graph.values import Value
+from pymoe.models.blocks.attention import attention
+from pymoe.models.blocks.experts import routed, shared
+from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.rotary import rotary
+from pymoe.models.family import Family
 
 
 def granite(net: Network) -> Value:
@@ -17,3 +20,27 @@ def granite(net: Network) -> Value:
         y = routed(layer, x) + shared(layer, x) if "ffn_down_shexp" in layer else routed(layer, x)
         h = (h + y * residual).named("out")
     return net.logits(h, scale=1 / (config.real("logit_scale") or 1))
+
+
+TENSORS: Names = {
+    **DECODER,
+    **ADJACENT_ROTATION,
+    "block_sparse_moe.router.layer": "ffn_gate_inp",
+    "block_sparse_moe.input_linear": {"ffn_gate_exps": first_half, "ffn_up_exps": second_half},
+    "block_sparse_moe.output_linear": "ffn_down_exps",
+    "shared_mlp.input_linear": {"ffn_gate_shexp": first_half, "ffn_up_shexp": second_half},
+    "shared_mlp.output_linear": "ffn_down_shexp",
+}
+
+
+def keys(s: Settings) -> Keys:
+    return decoder_keys(s) | {
+        "embedding_scale": s.real("embedding_multiplier", default=1),
+        "residual_scale": s.real("residual_multiplier", default=1),
+        "attention.scale": s.real("attention_multiplier", default=1),
+        "logit_scale": s.real("logits_scaling", default=1),
+        "expert_shared_feed_forward_length": s.count("shared_intermediate_size", default=None),
+    }
+
+
+FAMILIES = [Family("granitemoe", granite, ("GraniteMoeForCausalLM", "GraniteMoeSharedForCausalLM"), keys, TENSORS)]

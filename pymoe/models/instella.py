@@ -1,11 +1,16 @@
 """Instella-MoE: DeepSeek-V3 with gated attention and FarSkip's two residual streams."""
 
-from pymoe.blocks.attention import merge
-from pymoe.blocks.experts import Router, dense, routed, shared
-from pymoe.blocks.latent import latent_attention
-from pymoe.blocks.network import Network
+from pymoe.checkpoints.names import Keys, Names
+from pymoe.checkpoints.settings import Settings
+from pymoe.errors import ModelError
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
+from pymoe.models import deepseek
+from pymoe.models.blocks.attention import merge
+from pymoe.models.blocks.experts import Router, dense, routed, shared
+from pymoe.models.blocks.latent import latent_attention
+from pymoe.models.blocks.network import Network
+from pymoe.models.family import Family
 
 
 def instella(net: Network) -> Value:
@@ -23,3 +28,17 @@ def instella(net: Network) -> Value:
             full = early + routed(layer, n, router)
         full.named("out")
     return net.logits(full)
+
+
+TENSORS: Names = {**deepseek.TENSORS, "self_attn.gate_proj": "attn_gate"}
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(gated_attention=True, q_lora_rank=None)
+    s.expect(farskip=True, attn_only_farskip=False, mlp_only_farskip=False, farskip_start_idx=0)
+    if (last := s.real("farskip_end_idx", default=s.layers)) < s.layers - 1:
+        raise ModelError(f"{s.path}: farskip_end_idx is {last:g}; a GGUF file can express FarSkip only in every layer")
+    return deepseek.keys(s) | {"attention.q_lora_rank": None}
+
+
+FAMILIES = [Family("instella-moe", instella, ("InstellaMoEForCausalLM",), keys, TENSORS)]

@@ -1,11 +1,16 @@
 """Nemotron-H with experts, Puzzle included: each layer is one mixer, Mamba-2, attention or experts."""
 
-from pymoe.blocks.attention import attention
-from pymoe.blocks.experts import Router, dense, routed, shared
-from pymoe.blocks.network import Layer, Network
-from pymoe.blocks.recurrent import convolved
+import numpy as np
+
+from pymoe.checkpoints.names import Keys, Names, adjacent_pairs, decoder_keys, router_keys
+from pymoe.checkpoints.settings import Settings
 from pymoe.graph.functions import apply, scan
 from pymoe.graph.values import Value
+from pymoe.models.blocks.attention import attention
+from pymoe.models.blocks.experts import Router, dense, routed, shared
+from pymoe.models.blocks.network import Layer, Network
+from pymoe.models.blocks.recurrent import convolved
+from pymoe.models.family import Family
 
 
 def nemotron(net: Network) -> Value:
@@ -40,3 +45,80 @@ def _mamba(layer: Layer, x: Value) -> Value:
     y = scan(c.heads(groups), b.heads(groups), values, decay, step, corrects=False).named("ssm_heads")
     y = (y + values * layer.vector("ssm_d", heads)[:, None]) * apply("silu", gate)
     return layer.linear("ssm_out", layer.norm("ssm_norm", y.heads(groups)), x.size)
+
+
+TENSORS: Names = {
+    "embeddings": "token_embd",
+    "norm_f": "output_norm",
+    "lm_head": "output",
+    "norm": "attn_norm",
+    # Nothing rotates, so the order of these rows has no effect; it is that of published files.
+    "mixer.q_proj": {"attn_q": adjacent_pairs},
+    "mixer.k_proj": {"attn_k": adjacent_pairs},
+    "mixer.v_proj": "attn_v",
+    "mixer.o_proj": "attn_output",
+    "mixer.in_proj": "ssm_in",
+    "mixer.out_proj": "ssm_out",
+    "mixer.conv1d": {"ssm_conv1d": lambda weight, s: weight.computed(np.squeeze)},
+    "mixer.dt_bias": "ssm_dt.bias",
+    "mixer.A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: -np.exp(log).reshape(-1, 1))},
+    "mixer.D": {"ssm_d": lambda weight, s: weight.computed(lambda skip: skip.reshape(-1, 1))},
+    "mixer.norm": {"ssm_norm": lambda weight, s: weight.computed(lambda gain: gain.reshape(s.count("n_groups"), -1))},
+    "mixer.gate": "ffn_gate_inp",
+    "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mixer.fc1_latent_proj": "ffn_latent_down",
+    "mixer.fc2_latent_proj": "ffn_latent_up",
+    "mixer.experts.*.up_proj": "ffn_up_exps",
+    "mixer.experts.*.down_proj": "ffn_down_exps",
+    "mixer.experts.up_proj": "ffn_up_exps.weight",
+    "mixer.experts.down_proj": "ffn_down_exps.weight",
+    "mixer.shared_experts.up_proj": "ffn_up_shexp",
+    "mixer.shared_experts.down_proj": "ffn_down_shexp",
+}
+MAMBA, ATTENTION, MOE = ("M", "mamba", "linear_attention"), ("*", "attention", "full_attention"), ("E", "moe")
+
+
+def complete(s: Settings) -> Settings:
+    kinds = s.entries("layers_block_type", None) or list(s.text("hybrid_override_pattern"))
+    return s.but(layers_block_type=kinds, num_hidden_layers=len(kinds))
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(mlp_hidden_act="relu2", mamba_hidden_act="silu")
+    kinds = s.per_layer("layers_block_type", *MAMBA, *ATTENTION, *MOE)
+    blocks = Settings({f"block {index}": own for index, own in enumerate(s.entries("block_configs", []))}, s.path)
+
+    def in_moe_layers(name: str) -> list[int]:
+        return [
+            s.but(**blocks.section(f"block {index}").values).count(name) if kind in MOE else 0
+            for index, kind in enumerate(kinds)
+        ]
+
+    counts, widths = in_moe_layers("num_experts_per_tok"), in_moe_layers("moe_intermediate_size")
+    return {
+        **decoder_keys(s.but(num_experts_per_tok=max(counts), moe_intermediate_size=max(widths))),
+        **router_keys(s),
+        **({"expert_used_count": counts, "expert_feed_forward_length": widths} if blocks.values else {}),
+        # These two arrays are all that tells the kinds of layer apart.
+        "feed_forward_length": widths,
+        "attention.head_count_kv": [s.count("num_key_value_heads") if kind in ATTENTION else 0 for kind in kinds],
+        "attention.layer_norm_epsilon": s.real("layer_norm_epsilon"),
+        "rope.scaling.finetuned": False,
+        "ssm.conv_kernel": s.count("conv_kernel"),
+        "ssm.state_size": s.count("ssm_state_size"),
+        "ssm.group_count": s.count("n_groups"),
+        "ssm.time_step_rank": s.count("mamba_num_heads"),
+        "ssm.inner_size": s.count("mamba_num_heads") * s.count("mamba_head_dim"),
+        "expert_shared_feed_forward_length": s.count("moe_shared_expert_intermediate_size"),
+        "moe_latent_size": s.count("moe_latent_size", default=None),
+    }
+
+
+def without_draft(name: str, _: Settings) -> str:
+    return "" if name.startswith("mtp.") else name
+
+
+CLASSES = ("NemotronHForCausalLM", "NemotronHPuzzleForCausalLM")
+FAMILIES = [
+    Family("nemotron_h_moe", nemotron, CLASSES, keys, TENSORS, complete, without_draft, splitting_rule="pixtral")
+]

@@ -1,10 +1,15 @@
 """OLMoE: queries and keys are normalised over all heads at once, and weights are not renormalised."""
 
-from pymoe.blocks.attention import merge, mix, normalized, project
-from pymoe.blocks.experts import Router, routed
-from pymoe.blocks.network import Network
-from pymoe.blocks.rotary import rotary
+from functools import partial
+
+from pymoe.checkpoints.names import DECODER
 from pymoe.graph.values import Value
+from pymoe.models import qwen
+from pymoe.models.blocks.attention import merge, mix, normalized, project
+from pymoe.models.blocks.experts import Router, routed
+from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.rotary import rotary
+from pymoe.models.family import Family
 
 
 def olmoe(net: Network) -> Value:
@@ -16,3 +21,6 @@ def olmoe(net: Network) -> Value:
         h = h + merge(layer, mix(layer, rope(q.heads(layer.heads)), rope(k.heads(layer.kv_heads)), v))
         h = (h + routed(layer, layer.norm("ffn_norm", h), Router(renormalize=False))).named("out")
     return net.logits(h)
+
+
+FAMILIES = [Family("olmoe", olmoe, ("OlmoeForCausalLM",), partial(qwen.keys, renormalises=False), DECODER)]

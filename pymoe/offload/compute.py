@@ -4,14 +4,15 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from pymoe import _runtime, system
+from pymoe import system
 from pymoe.engine.policy import Policy
-from pymoe.engine.program import Program, address
+from pymoe.engine.program import Program, Run, bare_step, step_of
 from pymoe.engine.threads import Guard, workers
 from pymoe.errors import InputError
 from pymoe.graph.functions import FeedForward
 from pymoe.graph.values import Graph, Mixture
-from pymoe.kernels import chosen_kernels
+from pymoe.kernels._runtime import Kind
+from pymoe.kernels.isa import chosen_kernels
 
 STEP_TOKENS = 512
 #: Multiply-adds that take one core about 2 ms, which is what a call loses when two pools spin on the same CPUs.
@@ -64,7 +65,7 @@ class LayerExperts:
                 program.floats(self._source, size)[:, 0] = x[rows]
                 numbers, picks, factors = program.routing(self._routing.op, size)
                 numbers[:], picks[:], factors[:] = slots if counts is None else counts[rows], ids[rows], weights[rows]
-                program.run(_runtime.Step([([0] * size, 0, size, 0, 0, 0, 0)], 0, address(out[rows]), 0))
+                program.run(bare_step(size, out[rows]))
         return out
 
     def __deepcopy__(self, memo: object) -> "LayerExperts":
@@ -93,7 +94,7 @@ class LayerChoice:
         self.slots = max(policy.schedule[mixture.layer], mixture.count if self.spared else 0)
         self._source = graph.input(mixture.experts)
         inputs = self._source, bias and graph.constant(bias.op.options["array"])
-        self._route = graph.record("route", inputs, 1, mixture.experts, holds="routing", **mixture.route.options).op
+        self._route = graph.record(Kind.ROUTE, inputs, 1, mixture.experts, holds="routing", **mixture.route.options).op
         self._program = Program(
             self._source.copy(),  # a program needs an output, though no token asks for it
             chosen_kernels(),
@@ -116,9 +117,8 @@ class LayerChoice:
                 if forced:
                     table = np.full((self._layer + 1, size, self.slots), -1, np.int32)
                     table[-1, :, : len(forced)] = forced
-                policy = self._policy.address
-                step = _runtime.Step([([0], at, 0, policy, 0, 0, 0) for at in positions[rows]], 0, 0, address(table))
-                self._program.run(step)
+                runs = [Run([0], at, policies=self._policy.address) for at in positions[rows]]
+                self._program.run(step_of(runs, forced=table))
                 counts, picks, factors = self._program.routing(self._route, size)
                 used = np.arange(self.slots) < counts[:, None]
                 ids[rows][used], weights[rows][used] = picks[used], factors[used]

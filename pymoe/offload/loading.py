@@ -17,7 +17,7 @@ from pymoe.offload.module import Experts
 from pymoe.offload.storage import checked_type
 from pymoe.offload.weights import CheckpointExperts
 from pymoe.schedules.rules import ExpertLayers
-from pymoe.sources import Source
+from pymoe.sources.paths import Source
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 #: A config would take these for its own fields.

@@ -11,9 +11,9 @@ from pymoe.errors import InputError, PymoeError
 from pymoe.files.formats import Format
 from pymoe.graph.functions import Activation, FeedForward
 from pymoe.graph.matrix import Matrix
+from pymoe.kernels.quantize import quantize
 from pymoe.offload.compute import LayerExperts
 from pymoe.offload.storage import checked_type, stacked
-from pymoe.quantize import quantize
 
 Stack: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 

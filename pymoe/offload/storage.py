@@ -9,7 +9,7 @@ from pymoe import system
 from pymoe.convert.recipes import format_for_width
 from pymoe.errors import InputError
 from pymoe.files.formats import Format
-from pymoe.quantize import WRITABLE
+from pymoe.kernels.quantize import WRITABLE
 
 
 def checked_type(type: object, others: str = "") -> str:

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
+from pymoe.checkpoints.weight import F32, Weight
 from pymoe.convert.checkpoint import Checkpoint
-from pymoe.convert.weight import F32, Weight
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
 from pymoe.files.formats import Format, format_named
 from pymoe.files.model_file import ModelFile, Tensor
 from pymoe.graph.functions import FeedForward
 from pymoe.graph.values import Mixture
-from pymoe.kernels import dequantize
+from pymoe.kernels.isa import dequantize
+from pymoe.kernels.quantize import quantize
 from pymoe.models import assemble
 from pymoe.offload.storage import stacked
-from pymoe.quantize import quantize
 from pymoe.schedules.rules import ExpertLayers, ScheduleRules
 from pymoe.schedules.schedule import Schedule
 

@@ -1,4 +1,4 @@
-"""Schedule files: versioned JSON that names its model."""
+"""Reading schedule files: versioned JSON that names its model."""
 
 import json
 import os
@@ -6,43 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from pymoe.errors import ScheduleError
-from pymoe.files.atomic import write_whole
 from pymoe.files.text import read_text
-from pymoe.schedules.schedule import Schedule
+from pymoe.schedules.schedule import FILE_LISTS, VERSION
 
-VERSION = 1
 MAX_FILE_BYTES = 16 << 20
 #: Where `pymoe schedule` keeps, in a GGUF file, the counts that were trained and a schedule's other parts.
 TRAINED_KEY, SCHEDULE_KEY = "pymoe.trained_expert_used_count", "pymoe.schedule"
-
-# The file's name for each of a schedule's mappings, which it holds as a list with one entry for each block.
-_LISTS: dict[str, tuple[str, Any]] = {
-    "floors": ("expert_floor", 0),
-    "gains": ("expert_gain", 1),
-    "banned": ("expert_ban", ()),
-    "forced": ("expert_force", ()),
-    "sizes": ("expert_size", ()),
-}
-
-
-def to_document(schedule: Schedule) -> dict[str, Any]:
-    document = {"version": VERSION, "expert_layers": list(schedule), "expert_rescale": schedule.rescale}
-    if schedule.spared:
-        document["spared_tokens"] = schedule.spared
-    for attribute, (name, neutral) in _LISTS.items():
-        if by_layer := getattr(schedule, attribute):
-            document[name] = [by_layer.get(layer, neutral) for layer in range(len(schedule))]
-    return document
-
-
-def write_schedule(
-    path: str | os.PathLike[str], schedule: Schedule, model: Mapping[str, Any], notes: Mapping[str, Any] | None = None
-) -> None:
-    """`model` is the runner's `identity`. `notes` are further fields for people, which readers ignore."""
-    fields = to_document(schedule) | {"model": dict(model)} | dict(notes or {})
-    lines = (f"  {json.dumps(name)}: {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
-    with write_whole(path) as file:
-        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def read_schedule(path: str | os.PathLike[str], model: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,5 +42,5 @@ def parse_document(text: str, where: str, model: Mapping[str, Any]) -> dict[str,
                 f"{where} was made for another model, {made_for.get('name', 'unnamed')!r:.80}: "
                 f"its {field} is {made_for[field]!r:.60}, and this one's is {ours!r}"
             )
-    names = ("expert_layers", "expert_rescale", "spared_tokens", *(name for name, _ in _LISTS.values()))
+    names = ("expert_layers", "expert_rescale", "spared_tokens", *(name for name, _ in FILE_LISTS.values()))
     return {name: document[name] for name in names if name in document}

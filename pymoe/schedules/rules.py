@@ -70,7 +70,7 @@ class ScheduleRules:
                 counts[layer] = len(forced[layer])
             _check_layer(mixture, counts[layer], floors.get(layer, 0), banned.get(layer, ()), forced.get(layer, ()))
         rescale = base.rescale if expert_rescale is None else expert_rescale
-        return Schedule(counts, rescale, floors, gains, banned, forced, sizes, spared)
+        return Schedule(counts, rescale, floors, gains, banned, forced, sizes, spared, self.identity)
 
     def _counts(self, given: Any) -> list[int]:
         if isinstance(given, str):

@@ -1,10 +1,24 @@
 """A schedule: how many experts each layer runs, and whatever else changes its routing."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
+
+from pymoe.files.atomic import write_whole
+
+#: Of schedule files.
+VERSION = 1
+# A file's name for each of a schedule's mappings, which it holds as a list with one entry for each block.
+FILE_LISTS: dict[str, tuple[str, Any]] = {
+    "floors": ("expert_floor", 0),
+    "gains": ("expert_gain", 1),
+    "banned": ("expert_ban", ()),
+    "forced": ("expert_force", ()),
+    "sizes": ("expert_size", ()),
+}
 
 
 class Schedule(tuple[int, ...]):
@@ -27,6 +41,8 @@ class Schedule(tuple[int, ...]):
     sizes: Mapping[int, tuple[tuple[float, ...], ...]]
     #: This many tokens at the start of a sequence route as trained. Every later token attends to the first.
     spared: int
+    #: What identifies the model that it was checked against, if any. It has no part in the routing.
+    model: Mapping[str, Any]
 
     def __new__(
         cls,
@@ -38,6 +54,7 @@ class Schedule(tuple[int, ...]):
         forced: Mapping[int, Iterable[int]] | None = None,
         sizes: Mapping[int, Iterable[Iterable[float]]] | None = None,
         spared: int = 0,
+        model: Mapping[str, Any] | None = None,
     ) -> "Schedule":
         self = super().__new__(cls, counts)
         mappings: dict[str, dict[int, Any]] = {
@@ -48,13 +65,13 @@ class Schedule(tuple[int, ...]):
             "sizes": {layer: tuple(map(tuple, rows)) for layer, rows in (sizes or {}).items() if rows},
         }
         self.__dict__.update({name: MappingProxyType(dict(sorted(m.items()))) for name, m in mappings.items()})
-        self.__dict__.update(rescale=bool(rescale), spared=int(spared))
+        self.__dict__.update(rescale=bool(rescale), spared=int(spared), model=dict(model or {}))
         return self
 
     @property
     def options(self) -> dict[str, Any]:
         """What it holds besides counts, as keywords for the constructor. Empty for plain top-k."""
-        parts = {name: value for name, value in vars(self).items() if value and name != "key"}
+        parts = {name: value for name, value in vars(self).items() if value and name not in ("key", "model")}
         return {name: value if isinstance(value, int) else dict(value) for name, value in parts.items()}
 
     @property
@@ -66,6 +83,24 @@ class Schedule(tuple[int, ...]):
     def key(self) -> str:
         """Equal for schedules that route alike. What was cached under one key is of no use under another."""
         return json.dumps([list(self), self.options], sort_keys=True)
+
+    def document(self) -> dict[str, Any]:
+        """The routing, as a schedule file states it."""
+        document = {"version": VERSION, "expert_layers": list(self), "expert_rescale": self.rescale}
+        if self.spared:
+            document["spared_tokens"] = self.spared
+        for attribute, (name, neutral) in FILE_LISTS.items():
+            if by_layer := getattr(self, attribute):
+                document[name] = [by_layer.get(layer, neutral) for layer in range(len(self))]
+        return document
+
+    def save(self, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None) -> None:
+        """Write a file for `expert_layers` to name. `notes` are further fields for people, which readers ignore."""
+        fields = self.document() | {"model": self.model}
+        fields |= {name: note for name, note in (notes or {}).items() if name not in fields}
+        lines = (f"  {json.dumps(name)}: {json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
+        with write_whole(path) as file:
+            file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Schedule):
@@ -82,7 +117,7 @@ class Schedule(tuple[int, ...]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         mappings = (dict(m) for m in (self.floors, self.gains, self.banned, self.forced, self.sizes))
-        return Schedule, (tuple(self), self.rescale, *mappings, self.spared)
+        return Schedule, (tuple(self), self.rescale, *mappings, self.spared, self.model)
 
     def __repr__(self) -> str:
         shown = self.options | ({"sizes": "{...}"} if self.sizes else {})

@@ -4,65 +4,97 @@ import asyncio
 import base64
 import hashlib
 import re
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from importlib.resources import files
 from typing import Any
+from urllib.parse import quote
 
 from prometheus_client import CollectorRegistry, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from pymoe.batching.scheduler import Scheduler
-from pymoe.serve.answers import Answer
-from pymoe.serve.bodies import ChatBody, CompletionBody, DetokenizeBody, Kind, TokenizeBody, parse_body
+from pymoe.errors import PymoeError
+from pymoe.serve.answer import Answer
+from pymoe.serve.bodies import Body, DetokenizeBody, TokenizeBody, parse_body
 from pymoe.serve.delivery import Delivery, error_response, json_response
-from pymoe.serve.guards import check_access, read_body
+from pymoe.serve.failures import BusyError, log
+from pymoe.serve.guards import Access, Bodies
 from pymoe.serve.metrics import Metrics
+from pymoe.serve.protocols.chat import Chat, ChatBody, apply_template
+from pymoe.serve.protocols.completions import Completions
+from pymoe.serve.protocols.messages import Messages, MessagesBody, count_tokens
+from pymoe.serve.protocols.responses import Responses
 from pymoe.serve.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
+PROTOCOLS: dict[str, type[Answer]] = {
+    "/v1/chat/completions": Chat,
+    "/chat/completions": Chat,
+    "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+}
 # Templates, tokenising and grammars stay off the event loop. More threads would only contend for the GIL.
 _PREPARING_THREADS = 4
 _OPEN_PATHS = ("/", "/health")
 
 
 class App:
-    """An ASGI application. `is_local` says that it listens on a loopback address."""
+    """An ASGI application."""
 
-    def __init__(self, service: Service, scheduler: Scheduler, api_key: str | None, is_local: bool) -> None:
-        self._service, self._scheduler, self._access = service, scheduler, (api_key, is_local)
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service, self._access, self._bodies = service, access, Bodies()
+        #: Set to end the replies under way, and to take no more.
+        self.stopping = asyncio.Event()
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "pymoe-prepare")
-        self._preparing = 0
-        self._metrics, self._registry = Metrics(scheduler), CollectorRegistry()
+        self._metrics, self._registry = Metrics(service.model), CollectorRegistry()
         self._registry.register(self._metrics)
         page = _page()
         routes = [
             self._get("/", lambda _: HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})),
             self._get("/health", self._health),
             self._get("/metrics", self._exposition),
+            self._get("/props", lambda _: json_response(service.properties())),
             self._get("/v1/models", lambda _: json_response({"object": "list", "data": [service.description()]})),
             self._get("/v1/models/{name:path}", self._model),
             self._get("/tokenizer_info", lambda _: json_response(service.tokenizer_info())),
-            self._post("/v1/chat/completions", ChatBody, service.chat),
-            self._post("/v1/completions", CompletionBody, service.complete),
-            self._post("/tokenize", TokenizeBody, service.tokenize),
-            self._post("/detokenize", DetokenizeBody, service.detokenize),
+            *(self._post(path, protocol.body_type, protocol) for path, protocol in PROTOCOLS.items()),
+            self._post("/v1/messages/count_tokens", MessagesBody, count_tokens),
+            self._post("/apply-template", ChatBody, apply_template),
+            self._post("/tokenize", TokenizeBody, Service.tokenize),
+            self._post("/detokenize", DetokenizeBody, Service.detokenize),
         ]
-        self._routes = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+        cors = Middleware(CORSMiddleware, access.origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+        self._routes = Starlette(
+            routes=routes, middleware=[cors] * bool(access.origins), exception_handlers={HTTPException: _no_route}
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.perf_counter(), 499  # as nginx logs a client that left first
+
         async def counting(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
-                self._metrics.responses[message["status"]] += 1
+                status = message["status"]
+                self._metrics.responses[status] += 1
             await send(message)
 
         await self._routes(scope, receive, counting)
+        usages = [stream.usage for stream in scope.get("pymoe.streams", ())]
+        read, cached, written = (sum(column) for column in zip((0, 0, 0), *map(astuple, usages), strict=True))
+        tokens = f", prompt {read} ({cached} cached), reply {written}" if usages else ""
+        path = quote(scope["path"][:200], errors="replace")
+        log.info("%s %s %d in %.2f s%s", scope["method"], path, status, time.perf_counter() - start, tokens)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -73,20 +105,15 @@ class App:
 
         return self._route("GET", path, endpoint)
 
-    def _post(self, path: str, kind: type[Kind], prepare: Callable[[Kind], Any]) -> Route:
-        def work(data: bytes) -> Answer | Response:
-            result = prepare(parse_body(data, kind))
-            return result if isinstance(result, Answer) else json_response(result)
+    def _post(self, path: str, kind: type[Body], prepare: Callable[[Service, Any], Any]) -> Route:
+        def work(data: bytearray) -> Response:
+            result = prepare(self._service, parse_body(data, kind))
+            return Delivery(result, self.stopping) if isinstance(result, Answer) else json_response(result)
 
         async def endpoint(request: Request) -> Response:
-            data = await read_body(request)
-            self._scheduler.check_room(self._preparing + 1)
-            self._preparing += 1
-            try:
-                result = await asyncio.wrap_future(self._threads.submit(work, data))
-            finally:
-                self._preparing -= 1
-            return Delivery(result, self._scheduler) if isinstance(result, Answer) else result
+            async with self._bodies.read(request) as data:
+                self._check_running()
+                return await asyncio.wrap_future(self._threads.submit(work, data))
 
         return self._route("POST", path, endpoint)
 
@@ -94,15 +121,23 @@ class App:
         async def guarded(request: Request) -> Response:
             try:
                 if path not in _OPEN_PATHS:
-                    check_access(request, *self._access)
+                    self._access.check(request)
                 return await endpoint(request)
             except Exception as error:
-                return error_response(error)
+                return error_response(error, PROTOCOLS.get(path.removesuffix("/count_tokens"), Answer))
 
         return Route(path, guarded, methods=[method])
 
+    def _check_running(self) -> None:
+        if self.stopping.is_set():
+            raise BusyError("the server is shutting down")
+
     def _health(self, _: Request) -> Response:
-        self._scheduler.check_room(0)
+        self._check_running()
+        try:
+            self._service.model.check_file()
+        except PymoeError:  # its message names the file, and this route needs no key
+            raise HTTPException(503, "the model's file has changed; restart the server") from None
         return json_response({"status": "ok"})
 
     def _exposition(self, _: Request) -> Response:

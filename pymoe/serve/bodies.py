@@ -1,19 +1,38 @@
-"""What each route accepts. A null counts as absent, and unknown fields are ignored."""
+"""What the routes' bodies share. A null counts as absent, and unknown fields are ignored."""
 
 import json
-from typing import Annotated, Any, Literal, NoReturn, TypeVar
+from dataclasses import fields
+from typing import Annotated, Any, NoReturn, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from pymoe.errors import InputError
+from pymoe.generation.sampler import Sampling
 
 MAX_DEPTH = 64
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 
-_Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
-_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
+
+# Fields of OpenAI's, Anthropic's, llama.cpp's and vLLM's that would change the answer, with the values that do not.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        ("grammar", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()
+    ),
+    **dict.fromkeys(("lora", "stop_token_ids", "bad_words", "allowed_token_ids", "min_tokens", "use_beam_search"), ()),
+    **dict.fromkeys(
+        ("dry_multiplier", "xtc_probability", "mirostat", "dynatemp_range", "n_probs", "chat_template"), ()
+    ),
+    **dict.fromkeys(("audio", "web_search_options", "previous_response_id", "conversation", "background"), ()),
+    **dict.fromkeys(("mcp_servers", "container", "expert_size", "spared_tokens", "prompt_logprobs"), ()),
+    **dict.fromkeys(("typical_p", "best_of"), (1,)),
+    **dict.fromkeys(("top_n_sigma", "truncate_prompt_tokens"), (-1,)),
+    "modalities": (["text"],),
+}
 
 
 class Body(BaseModel):
@@ -24,55 +43,35 @@ class Body(BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
-
-class StreamOptions(Body):
-    include_usage: bool = False
-
-
-class JsonSchema(Body):
-    definition: dict[str, Any] | None = Field(default=None, alias="schema")
-
-
-class ResponseFormat(JsonSchema):
-    """Some clients put the schema here, and not in `json_schema`."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+    def named(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
 
 
 class GenerationBody(Body):
-    """Sampling settings are checked by `Sampling`, and schedules by the model's rules."""
+    """The model checks sampling settings and schedules."""
 
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    max_tokens: int | None = Field(None, ge=-1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)] = []
-    ignore_eos: bool = False
+    #: The whole body, as it came.
+    given: Any
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
     expert_layers: Any = None
     expert_rescale: bool | None = None
     expert_floor: Any = None
+    expert_ban: Any = None
+    expert_force: Any = None
+    expert_gain: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_itself(cls, given: dict[str, Any]) -> Any:
+        return given | {"given": {name: value for name, value in given.items() if value is not None}}
 
-class CompletionBody(GenerationBody):
-    prompt: Any
-    echo: bool = False
-    logprobs: _Alternatives | None = None
-    suffix: Literal[""] = ""
-
-
-class ChatBody(GenerationBody):
-    messages: list[Any]
-    tools: list[Any] = []
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    logprobs: bool = False
-    top_logprobs: _Alternatives = 0
-    reasoning_effort: str | int | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    def sampling(self) -> dict[str, Any]:
+        """The sampling settings. Raises if the body has a field that cannot be obeyed."""
+        for name, neutral in _UNSUPPORTED.items():
+            if (value := self.given.get(name)) and value not in neutral:
+                raise InputError(f"{name} is {value!r:.40}; this server does not support that field")
+        given = {"repeat_penalty": self.given.get("repetition_penalty")} | self.given
+        return {setting.name: given.get(setting.name) for setting in fields(Sampling)}
 
 
 class TokenizeBody(Body):
@@ -90,7 +89,7 @@ class DetokenizeBody(Body):
 Kind = TypeVar("Kind", bound=Body)
 
 
-def parse_body(data: bytes, kind: type[Kind]) -> Kind:
+def parse_body(data: bytes | bytearray, kind: type[Kind]) -> Kind:
     try:
         value = json.loads(data, parse_constant=_not_json)
         too_deep = _is_too_deep(value)

@@ -1,20 +1,21 @@
-"""Running an answer's jobs and sending it, whole or as server-sent events, for as long as the client listens."""
+"""Sending an answer, whole or as server-sent events, for as long as the client listens."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pymoe.batching.scheduler import Scheduler
-from pymoe.serve.answers import Answer
-from pymoe.serve.failures import failure
+from pymoe import Event, Stream
+from pymoe.serve.answer import Answer, encode
+from pymoe.serve.failures import BusyError, failure
 
-# ASCII, because a request may hold half of a surrogate pair, which UTF-8 cannot carry back.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+#: Clients hang up on a stream that is silent for long, as it is while a prompt is read or a call is held back.
+KEEP_ALIVE_SECONDS = 5
+#: A client that takes nothing for this long has gone.
+SEND_SECONDS = 120
+_LIST_PART = 1 << 14
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -23,84 +24,107 @@ _STREAM_HEADERS = [
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_encode(value), status, headers, "application/json")
+    return Response("".join(_in_parts(value)), status, headers, "application/json")
 
 
-def error_response(error: Exception) -> Response:
-    status, body, headers = failure(error)
-    return json_response(body, status, headers)
+def error_response(error: Exception, protocol: type[Answer] = Answer) -> Response:
+    failed = failure(error)
+    return json_response(protocol.error_body(failed), failed.status, failed.headers)
 
 
 class Delivery(Response):
-    def __init__(self, answer: Answer, scheduler: Scheduler) -> None:
-        self._answer, self._scheduler = answer, scheduler
-        self._news = asyncio.Event()
-        self._client_left = False
+    def __init__(self, answer: Answer, stopping: asyncio.Event) -> None:
+        self.answer, self._stopping = answer, stopping
+        self._news: asyncio.Queue[tuple[int, Event] | Exception | None] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop = asyncio.get_running_loop()
-
-        def wake(news: asyncio.Event = self._news) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(news.set)
-
-        for job in self._answer.jobs:
-            job.on_news = wake
-        watcher = asyncio.create_task(self._watch(receive))
+        answer = self.answer
+        scope["pymoe.streams"] = answer.streams
+        work = [self._watch(receive), self._await_stop(), *(self._pump(*each) for each in enumerate(answer.streams))]
+        tasks = list(map(asyncio.create_task, work))
         try:
-            response = await self._run(send)
+            if answer.body.stream:
+                await self._stream(send)
+            elif response := await self._whole():
+                await response(scope, receive, send)
+        except (ConnectionError, asyncio.TimeoutError):
+            pass
         finally:
-            watcher.cancel()
-            self._cancel()
-        if response:
-            await response(scope, receive, send)
+            for task in tasks:
+                task.cancel()
+            for stream in answer.streams:
+                stream.close()
 
-    async def _run(self, send: Send) -> Response | None:
-        """The response, unless it has been streamed or nobody is left to read it."""
+    async def _whole(self) -> Response | None:
+        """None if nobody is left to read it."""
         try:
-            self._scheduler.submit(self._answer.jobs)
-            if not self._answer.streams:
-                async for _ in self._updates():
-                    self._answer.collect()
-                return json_response(self._answer.whole()) if self._answer.finished else None
+            for _ in self.answer.streams:
+                if isinstance(news := await self._news.get(), Exception):
+                    raise news
+            return await asyncio.to_thread(lambda: json_response(self.answer.whole()))
+        except ConnectionError:
+            return None
         except Exception as error:
-            return error_response(error)
-        await self._stream(send)
-        return None
+            return error_response(error, type(self.answer))
 
     async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        ending = ""
-        try:
-            async for _ in self._updates():
-                if events := "".join(map(_event, self._answer.chunks())):
-                    await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-        except Exception as error:
-            ending = _event(failure(error).body)
-        await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode()})
+        async def write(text: str, has_more: bool = True) -> None:
+            message = {"type": "http.response.body", "body": text.encode(), "more_body": has_more}
+            await asyncio.wait_for(send(message), SEND_SECONDS)
 
-    async def _updates(self) -> AsyncIterator[None]:
-        while not self._answer.finished:
-            await self._news.wait()
-            self._news.clear()
-            if self._client_left:
+        answer, loop = self.answer, asyncio.get_running_loop()
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        left, texts, last_sent = len(answer.streams), list(map(answer.framed, answer.opening())), loop.time()
+        while left:
+            if texts and self._news.empty():
+                await write("".join(texts))
+                texts, last_sent = [], loop.time()
+            alarm = loop.call_at(last_sent + KEEP_ALIVE_SECONDS, self._news.put_nowait, None)
+            news = await self._news.get()
+            alarm.cancel()
+            if isinstance(news, ConnectionError):
                 return
-            yield
-            for choice in self._answer.choices:
-                if choice.finish_reason and not choice.job.done:
-                    self._scheduler.cancel(choice.job)
+            if isinstance(news, Exception):
+                texts.append(answer.framed(answer.error_chunk(failure(news))))
+                break
+            texts += map(answer.framed, answer.chunks(*news)) if news else [": keep-alive\n\n"]
+            left -= bool(news and news[1].finish_reason)
+        await write("".join(texts) + "data: [DONE]\n\n" * (not answer.names_events), has_more=False)
+
+    async def _pump(self, index: int, stream: Stream) -> None:
+        try:
+            if self.answer.body.stream:
+                async for event in stream:
+                    self._news.put_nowait((index, event))
+            else:
+                await stream
+                self._news.put_nowait(None)
+        except Exception as error:
+            self._news.put_nowait(error)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._client_left = True
-        self._cancel()
-        self._news.set()
+        self._news.put_nowait(ConnectionError())
 
-    def _cancel(self) -> None:
-        for job in self._answer.jobs:
-            self._scheduler.cancel(job)
+    async def _await_stop(self) -> None:
+        await self._stopping.wait()
+        self._news.put_nowait(BusyError("the server is shutting down"))
 
 
-def _event(value: Any) -> str:
-    return f"data: {_encode(value)}\n\n"
+def _in_parts(value: Any) -> Iterator[str]:
+    """JSON. The encoder holds the GIL, so it gets a large list a part at a time. A field may be an iterator."""
+    if not isinstance(value, dict):
+        yield encode(value)
+        return
+    yield "{"
+    for number, (name, field) in enumerate(value.items()):
+        yield f"{',' * bool(number)}{encode(name)}:"
+        if isinstance(field, Iterator):
+            yield f"[{','.join(map(encode, field))}]"
+        elif isinstance(field, list):
+            parts = (encode(field[start : start + _LIST_PART])[1:-1] for start in range(0, len(field), _LIST_PART))
+            yield f"[{','.join(parts)}]"
+        else:
+            yield encode(field)
+    yield "}"

@@ -1,17 +1,23 @@
-"""Errors in OpenAI's shape."""
+"""From an error to the status and the words that a client gets."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from pymoe.batching.scheduler import BusyError
 from pymoe.errors import ContextError, InputError, PymoeError
+
+log = logging.getLogger("pymoe.serve")
+
+
+class BusyError(PymoeError):
+    """The request may succeed later, but cannot be taken now."""
 
 
 class Failure(NamedTuple):
     status: int
-    body: dict[str, Any]
+    message: str
+    code: str | None
     headers: dict[str, str]
 
 
@@ -24,11 +30,12 @@ def failure(error: Exception) -> Failure:
     elif isinstance(error, BusyError | MemoryError):
         status, headers = 503, {"Retry-After": "1"}
         message = "the server is out of memory" if isinstance(error, MemoryError) else message
-    elif not isinstance(error, PymoeError):
-        logging.getLogger("pymoe.serve").error("a request failed", exc_info=error)
+    elif isinstance(error, PymoeError):
+        log.error("a request failed: %r", message)
+    else:
+        log.error("a request failed", exc_info=error)
         message = f"the server failed with {type(error).__name__}; its log has the details"
-    kind = "server_error" if status >= 500 else "authentication_error" if status == 401 else "invalid_request_error"
     code = (
         "context_length_exceeded" if isinstance(error, ContextError) else "invalid_api_key" if status == 401 else None
     )
-    return Failure(status, {"error": {"message": message, "type": kind, "param": None, "code": code}}, headers)
+    return Failure(status, message, code, headers)

@@ -2,48 +2,80 @@
 
 import asyncio
 import hmac
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from ipaddress import ip_address
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 MAX_BODY_BYTES = 8 << 20
+#: Of all the bodies that are arriving or being prepared. Each counts as at least a 2,048th.
+MAX_TOTAL_BYTES = 128 << 20
 BODY_SECONDS = 60
 
 
-def check_access(request: Request, api_key: str | None, is_local: bool) -> None:
-    """Without a key, what must be kept out is other sites' pages in the user's own browser."""
-    if api_key is not None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()):
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-        return
-    host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
-    if origin is not None and origin.partition("://")[2] != host:
-        raise HTTPException(403, f"a page at {origin!r:.80} may only use a server that was started with --api-key")
-    if is_local and not _names_this_machine(host):  # another site can point its own name at the loopback address
-        raise HTTPException(403, f"the host is {host!r:.80}; expected localhost, unless the server has an --api-key")
+class Access(NamedTuple):
+    api_key: str | None = None
+    #: Those whose pages may use the server, or `*`.
+    origins: tuple[str, ...] = ()
+    #: Whether the server listens on a loopback address.
+    is_local: bool = True
+
+    def check(self, request: Request) -> None:
+        """Without a key, what must be kept out is other sites' pages in the user's own browser."""
+        if self.api_key is not None:
+            scheme, _, token = request.headers.get("authorization", "").partition(" ")
+            given = token * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
+            if not any(hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode()) for key in given):
+                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+                raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+            return
+        host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
+        if origin is not None and origin.partition("://")[2] != host and not {origin, "*"} & set(self.origins):
+            raise HTTPException(403, f"a page at {origin!r:.80} may use the server only if --cors-origins names it")
+        if self.is_local and not _names_this_machine(host):  # another site can point its own name at loopback
+            raise HTTPException(
+                403, f"the host is {host!r:.80}; expected localhost, unless the server has an --api-key"
+            )
 
 
-async def read_body(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    _check_size(int(declared) if declared.isdecimal() else 0)
-    try:
-        return await asyncio.wait_for(_gather(request), BODY_SECONDS)
-    except (asyncio.TimeoutError, ClientDisconnect):
-        message = f"the body did not arrive whole within {BODY_SECONDS} seconds"
-        raise HTTPException(408, message, {"Connection": "close"}) from None
+class Bodies:
+    """Reads requests' bodies, within a limit on their total. Only the event loop uses it."""
 
+    def __init__(self) -> None:
+        self._bytes = 0
 
-async def _gather(request: Request) -> bytes:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        _check_size(len(body))
-    return bytes(body)
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+        """The body counts until the block ends."""
+        body, charged = bytearray(), 0
+
+        async def gather() -> None:
+            nonlocal charged
+            async for part in request.stream():
+                body.extend(part)
+                _check_size(len(body))
+                more = max(len(body), MAX_TOTAL_BYTES >> 11) - charged
+                charged, self._bytes = charged + more, self._bytes + more
+                if self._bytes > MAX_TOTAL_BYTES:
+                    message = "the server is taking in too many requests at once; try again later"
+                    raise HTTPException(503, message, {"Retry-After": "1", "Connection": "close"})
+
+        declared = request.headers.get("content-length", "")
+        _check_size(int(declared) if declared.isdecimal() else 0)
+        try:
+            try:
+                await asyncio.wait_for(gather(), BODY_SECONDS)
+            except (asyncio.TimeoutError, ClientDisconnect):
+                message = f"the body did not arrive whole within {BODY_SECONDS} seconds"
+                raise HTTPException(408, message, {"Connection": "close"}) from None
+            yield body
+        finally:
+            self._bytes -= charged
+            body.clear()  # an error's frames may live on
 
 
 def _check_size(size: int) -> None:

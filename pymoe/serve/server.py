@@ -1,16 +1,22 @@
-"""Listening, and shutting down: uvicorn in the calling thread, and the scheduler in one of its own."""
+"""Listening, logging and shutting down, with uvicorn in the calling thread."""
 
+import asyncio
+import logging
+import os
+import queue
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from ipaddress import ip_address
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from pymoe.batching.scheduler import Scheduler
 from pymoe.errors import InputError
 from pymoe.serve.app import App
+from pymoe.serve.guards import Access
 from pymoe.serve.service import Service
 
 # For clients that have stopped reading or sending. Replies under way end after the step in progress.
@@ -33,37 +39,63 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class RequestLog(logging.Handler):
+    """Lines for standard error, written by a thread: a reader that has stopped then costs lines, and not the server."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.Queue[str] = queue.Queue(1024)
+        threading.Thread(target=self._write, name="pymoe-log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(queue.Full):
+            self._lines.put_nowait(self.format(record))
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while True:
+                os.write(2, f"{self._lines.get()}\n".encode(errors="backslashreplace"))
+
+
+class _Connection(H11Protocol):
+    """uvicorn times a connection only after its first response."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.loop.call_later(_IDLE_SECONDS, self._close_if_silent)
+
+    def _close_if_silent(self) -> None:
+        if self.cycle is None:
+            self.transport.close()
+
+
 class Server(uvicorn.Server):
     def __init__(
-        self, listener: socket.socket, service: Service, scheduler: Scheduler, api_key: str | None = None
+        self, listener: socket.socket, service: Service, api_key: str | None = None, origins: tuple[str, ...] = ()
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.is_local = ip_address(host).is_loopback
-        self._listener, self._scheduler = listener, scheduler
-        self._app = App(service, scheduler, api_key, self.is_local)
+        self._listener = listener
+        self._app = App(service, Access(api_key, origins, self.is_local))
         config = uvicorn.Config(
             self._app,
             interface="asgi3",
             lifespan="off",
+            http=_Connection,
             ws="none",
             log_config=None,
             log_level="error",
             access_log=False,
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         super().__init__(config)
 
     def run_until_stopped(self, on_ready: Callable[[], object] = lambda: None) -> None:
         self._on_ready = on_ready
-        engine = threading.Thread(target=self._scheduler.run, name="pymoe-scheduler")
-        engine.start()
         try:
             self.run([self._listener])
         finally:
-            self._scheduler.close()
-            engine.join()
             self._app.close()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -75,5 +107,10 @@ class Server(uvicorn.Server):
         self.force_exit, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._scheduler.close()
+        self._app.stopping.set()
+        asyncio.get_running_loop().call_later(_SHUTDOWN_SECONDS, self._drop_connections)
         await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

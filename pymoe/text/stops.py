@@ -17,17 +17,18 @@ class StopStrings:
                 raise InputError(f"stop holds a value of type {type(stop).__name__}; expected strings")
         self._stops = [stop for stop in self._stops if stop]
         self._held = ""
-        self.stopped = False
+        #: The stop string that was found.
+        self.stopped: str | None = None
 
     def push(self, text: str) -> str:
         """The text that can no longer be part of a stop string."""
         if self.stopped:
             return ""
         text, self._held = self._held + text, ""
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
+            _, start, self.stopped = min(found)
+            return text[:start]
         safe = unfinished_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]

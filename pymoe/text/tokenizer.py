@@ -67,11 +67,13 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._tokens)
 
-    def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special: bool = True, parse_special: bool = True, *, continues: bool = False
+    ) -> list[int]:
         """The ids of `text`.
 
         With `add_special`, they start with one BOS if the model wants it. Without `parse_special`, the text of a
-        control token is ordinary text.
+        control token is ordinary text. Text that `continues` other text gets no space put in front.
         """
         if not isinstance(text, str):
             raise InputError(f"the text to tokenize is of type {type(text).__name__}; expected a string")
@@ -82,7 +84,7 @@ class Tokenizer:
                 ids.append(piece)
                 continue
             if self._kind != "gpt2":
-                piece = (" " + piece if self._adds_space else piece).replace(" ", "▁")
+                piece = (" " + piece if self._adds_space and (ids or not continues) else piece).replace(" ", "▁")
             if self.releases_gil and len(piece) > _LONG_TEXT:
                 ids += self._merger.encode_batch_fast([piece], add_special_tokens=False)[0].ids
             else:

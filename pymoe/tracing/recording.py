@@ -5,10 +5,11 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from pymoe.engine.generation import Generation
-from pymoe.engine.loaded import Engine
-from pymoe.engine.runner import Taps
+from pymoe.engine.engine import Engine
+from pymoe.engine.step import Taps
 from pymoe.errors import InputError, ModelError
+from pymoe.generation.generator import Generator
+from pymoe.generation.request import Request
 from pymoe.graph.values import Mixture
 from pymoe.schedules.schedule import Schedule
 from pymoe.tracing.trace import Trace
@@ -23,17 +24,16 @@ def record_values(
     return {name: value[:, 0] if value.shape[1] == 1 else value for name, value in values.items()}
 
 
-def record_trace(engine: Engine, prompt: list[int], schedule: Schedule, generation: Generation | None = None) -> Trace:
+def record_trace(generator: Generator, prompt: list[int], schedule: Schedule, request: Request, ctx_size: int) -> Trace:
+    engine = generator.engine
     runner, mixtures = engine.runner, engine.graph.mixtures
     if not mixtures:
         raise ModelError(f"{engine.file.path} has no experts, so there is no routing to trace")
     runner.check_ids(prompt)
     context, taps = runner.context(schedule), Taps([f"blk.{layer}.router" for layer in mixtures], routing=True)
-    tokens = prompt
-    if generation:
-        for _ in generation.run(runner, context, taps):
-            pass
-        tokens = prompt + generation.tokens
+    tokens = prompt + (
+        generator.resume(context, prompt, request, ctx_size, taps).tokens if request.max_tokens != 0 else []
+    )
     if rest := tokens[len(context) :]:  # generation does not evaluate its last token
         runner.evaluate(context, rest, 0, taps)
 
@@ -46,8 +46,12 @@ def record_trace(engine: Engine, prompt: list[int], schedule: Schedule, generati
         experts = trace.experts[layer] = np.take_along_axis(experts, order, axis=1)
         trace.weights[layer] = np.take_along_axis(weights, order, axis=1)
         logits = trace.router_logits[layer] = np.concatenate(taps.values.pop(name))[:, 0]
-        scores = np.take_along_axis(_scores(mixture, logits, schedule.banned.get(layer, ())), experts, axis=1)
-        trace.scores[layer] = np.where(experts >= 0, scores, 0).astype(np.float32)
+        scores = trace.all_scores[layer] = _scores(mixture, logits, schedule.banned.get(layer, ())).astype(np.float32)
+        trace.scores[layer] = np.where(experts >= 0, np.take_along_axis(scores, experts, axis=1), np.float32(0))
+        bias = mixture.route.inputs[1]
+        trace.selection_bias[layer] = (
+            bias.op.options["array"][0].copy() if bias else np.zeros(mixture.experts, np.float32)
+        )
     return trace
 
 
@@ -75,7 +79,7 @@ def _scores(mixture: Mixture, logits: np.ndarray, banned: Sequence[int]) -> np.n
         if mixture.route.options["sigmoid"]:
             return 1 / (1 + np.exp(-allowed))
         powers = np.exp(allowed - allowed.max(axis=1, keepdims=True))
-        return powers / powers.sum(axis=1, keepdims=True)
+        return np.nan_to_num(powers / powers.sum(axis=1, keepdims=True))
 
 
 def _pieces(engine: Engine, tokens: Sequence[int]) -> list[str]:

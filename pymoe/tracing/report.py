@@ -5,13 +5,13 @@ import hashlib
 import json
 from importlib.resources import files
 from string import Template
+from typing import Any
 
 import numpy as np
 
-from pymoe.tracing.trace import Trace
 
-
-def report(trace: Trace) -> str:
+def report(trace: Any) -> str:
+    """Of a `Trace`."""
     layers = [
         {
             "index": layer,

@@ -1,10 +1,17 @@
 """The routing of a run of tokens, and the figures that sum it up."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from pymoe.errors import InputError
+from pymoe.files.atomic import write_whole
+from pymoe.tracing.files import read_fields, write_csv, writer_for
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +35,10 @@ class Trace:
     scores: dict[int, np.ndarray]
     #: [tokens, all the layer's experts].
     router_logits: dict[int, np.ndarray]
+    #: Every expert's score, shaped as the logits, and [experts] added to the scores to rank them. A trace that was
+    #: read from a file of version 1 has neither.
+    all_scores: dict[int, np.ndarray] = field(default_factory=dict)
+    selection_bias: dict[int, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def load(self) -> dict[int, np.ndarray]:
@@ -48,20 +59,65 @@ class Trace:
         """The share of picks that the token before had made too; 0 if there is nothing to compare."""
         return {layer: _reuse(picks, len(self.load[layer])) for layer, picks in self.experts.items()}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `.npz` or `.json`, which `read` takes back, or an `.html` report."""
-        from pymoe.tracing.files import write_trace
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for `pandas.DataFrame`, with a row for each layer, token and expert. `rank` is -1 unless it ran."""
+        layers = []
+        for layer, picks in self.experts.items():
+            tokens, count = self.router_logits[layer].shape
+            # The last column takes the padding.
+            ranks, weights = np.full((tokens, count + 1), -1, np.int32), np.zeros((tokens, count + 1), np.float32)
+            np.put_along_axis(ranks, picks, np.arange(picks.shape[1]), axis=1)
+            np.put_along_axis(weights, picks, self.weights[layer], axis=1)
+            columns: dict[str, Any] = {
+                "layer": np.int32(layer),
+                "position": np.arange(tokens, dtype=np.int32)[:, None],
+                "token": np.array(self.tokens, np.int32)[:, None],
+                "piece": np.array(self.pieces, object)[:, None],
+                "expert": np.arange(count, dtype=np.int32),
+                "router_logit": self.router_logits[layer],
+                "score": self.all_scores.get(layer, np.float32("nan")),
+                "selection_bias": self.selection_bias.get(layer, np.float32("nan")),
+                "rank": ranks[:, :-1],
+                "weight": weights[:, :-1],
+            }
+            layers.append({name: np.broadcast_to(column, (tokens, count)).ravel() for name, column in columns.items()})
+        return _joined(layers)
 
-        write_trace(self, path)
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.npz` or `.json`, which `read` takes back, the table as `.csv`, or an `.html` report."""
+        write = writer_for(path)
+        with write_whole(path) as file:
+            write(self, file)
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Trace":
-        from pymoe.tracing.files import read_trace
-
-        return read_trace(path)
+        return Trace(**read_fields(path))
 
     def __repr__(self) -> str:
         return f"<pymoe.Trace of {len(self.tokens)} tokens through {len(self.experts)} layers of {self.model_name!r}>"
+
+
+class Traces(list[Trace]):
+    """Made by `Model.trace_many`."""
+
+    def table(self) -> dict[str, np.ndarray]:
+        """The traces' tables one after another, with their index as the column `text`."""
+        return _joined(list(self._tables()))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the table as `.csv`."""
+        if Path(path).suffix.lower() != ".csv":
+            raise InputError(f"cannot write several traces to {path}; expected a name ending in .csv")
+        with write_whole(path) as file:
+            write_csv(self._tables(), file)
+
+    def _tables(self) -> Iterator[dict[str, np.ndarray]]:
+        for index, table in enumerate(map(Trace.table, self)):
+            yield {"text": np.full(len(table["layer"]), index, np.int32)} | table
+
+
+def _joined(tables: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate([table[name] for table in tables]) for name in next(iter(tables), ())}
 
 
 def _reuse(picks: np.ndarray, experts: int) -> float:

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from golden_checkpoints import GOLDEN, unpack_checkpoint
 
+from pymoe.checkpoints.weight import F32, Weight
 from pymoe.cli.main import main
 from pymoe.convert.conversion import convert
 from pymoe.convert.recipes import RECIPES, choose_formats
-from pymoe.convert.weight import F32, Weight
 from pymoe.errors import ModelError
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import PendingTensor, write_gguf

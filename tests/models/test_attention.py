@@ -9,13 +9,14 @@ from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
 from pymoe.engine.layout import CACHE_TYPES, CacheLayout
-from pymoe.engine.placement import ExpertPlacement
 from pymoe.engine.runner import Runner
+from pymoe.engine.step import ExpertPlacement
 from pymoe.engine.threads import workers
 from pymoe.files.formats import format_named
 from pymoe.graph.functions import Window, attend, remember
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
+from pymoe.kernels._runtime import Kind
 from pymoe.schedules.schedule import Schedule
 
 TOKENS = 800
@@ -57,7 +58,7 @@ def case(request):
     def looked_up(array):
         """Token t gives row t."""
         table = Matrix("table", format_named("F32"), array.reshape(1, TOKENS, -1).view(np.uint8))
-        return graph.record("embed", (), 1, table.columns, matrices=(table,)).heads(array.shape[1])
+        return graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,)).heads(array.shape[1])
 
     cache = remember(looked_up(k), value_width if in_keys else looked_up(v), window)
     answers = attend(looked_up(q), cache, key_width**-0.5, sinks)

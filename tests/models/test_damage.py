@@ -10,7 +10,7 @@ from golden_models import CASES, model_path
 from small_models import MODELS, pending
 
 import pymoe
-from pymoe.engine.runner import Taps
+from pymoe.engine.step import Taps
 from pymoe.errors import ModelError
 from pymoe.files.formats import FORMATS
 from pymoe.files.model_file import ModelFile

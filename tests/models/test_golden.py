@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from golden_models import CASES, MOE_CASES, THRESHOLD, distance, expected, model_path
+from golden_models import CASES, MOE_CASES, THRESHOLD, distance, expected, model_path, threshold
 
 import pymoe
-from pymoe.engine.runner import Taps
+from pymoe.engine.step import Taps
 
 
 def in_pieces(session, ids, ends):
@@ -19,7 +19,7 @@ def test_logits_match_whole_in_pieces_and_token_by_token(isa, case):
     runs = [(None, "logits")] + [(wanted.get("schedule"), "schedule_logits")] * (case in MOE_CASES)
     for schedule, key in runs:
         whole = model.logits(ids, schedule)
-        assert distance(whole, wanted[key]) <= THRESHOLD
+        assert distance(whole, wanted[key]) <= threshold(case)
         assert np.array_equal(in_pieces(model.session(schedule), ids, ends), whole[np.array(ends) - 1])
         assert np.array_equal(in_pieces(model.session(schedule), ids, range(1, 49)), whole)
 
@@ -50,10 +50,3 @@ def test_beam_s_temperature_follows_its_key():
 def test_gpt_oss_s_yarn_without_truncation():
     model = pymoe.load(model_path("gpt-oss"), override_kv={"gpt-oss.rope.scaling.yarn_truncate": False})
     assert distance(model.logits(expected("gpt-oss")["tokens"]), expected("gpt-oss")["untruncated_logits"]) <= THRESHOLD
-
-
-def test_mxfp4_experts_with_int8_activations(isa, monkeypatch):
-    """The case's tensors are small enough to be decoded at load. At full size they meet int8, which moves logits."""
-    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
-    wanted = expected("gpt-oss-mxfp4")
-    assert 0.001 < distance(pymoe.load(model_path("gpt-oss-mxfp4")).logits(wanted["tokens"]), wanted["logits"]) < 0.1

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from small_models import MODELS, widened
 
 import pymoe
-from pymoe._kernels import supported
 from pymoe.engine.cache import BufferPool
-from pymoe.engine.runner import Piece
+from pymoe.engine.step import Piece
+from pymoe.kernels._kernels import supported
 
 NAMES = ["gemma4-moe", "gpt-oss", "scout", "deepseek3", "nemotron-puzzle", "qwen35moe", "bailingmoe3"]
 SCHEDULES = [None, 0, 1, 7]
@@ -40,7 +40,6 @@ def soil(monkeypatch):
         program.arena[: 4 << 20] = program.rooms[:] = byte
 
     monkeypatch.setattr(BufferPool, "take", soiled)
-    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
     return before_step
 
 

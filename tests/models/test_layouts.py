@@ -11,18 +11,13 @@ from reference import Reference
 from small_models import MODELS, pending, widened
 
 import pymoe
-from pymoe.engine.runner import Taps
+from pymoe.engine.step import Taps
 from pymoe.errors import ModelError, ScheduleError
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import rewrite
 
 TYPES = pytest.mark.parametrize("types", [(), ("Q5_1",)], ids=["floats", "quantised"])
 IDS = list(range(3, 100, 8))
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_decoded_at_load(monkeypatch):
-    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from reference import Reference
 from small_models import MODELS, StoredModel, widened
 
 import pymoe
-from pymoe.engine.runner import Piece, Taps
+from pymoe.engine.step import Piece, Taps
 from pymoe.models import ARCHITECTURES
 
 # The 16-bit cache is all that rounds.
@@ -78,7 +78,6 @@ def quantised(request, tmp_path_factory):
 
 def test_quantised_weights_meet_int8_activations(isa, quantised, monkeypatch):
     """The routing is forced, since one flipped expert would swamp the rounding."""
-    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
     path, reference = quantised
     model = pymoe.load(path, threads=2)
     runner = model._engine().runner

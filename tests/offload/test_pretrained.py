@@ -10,7 +10,6 @@ from golden_models import MOE_CASES, THRESHOLD, distance, expected, model_path
 import pymoe
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import rewrite
-from pymoe.schedules.file import write_schedule
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
@@ -57,7 +56,7 @@ def test_every_rule_of_a_schedule_file_acts_as_in_the_engine(checkpoint, case, t
     sizes = {first: [[expert % 3 / 2, 0] for expert in range(engine.graph.mixtures[first].experts)]}
     rules = {"expert_ban": {first: [1]}, "expert_force": {last: [2, 0]}, "expert_size": sizes, "spared_tokens": 2}
     schedule = engine.rules.make(expected(case)["schedule"], True, 0.12, 1.1, **rules)
-    write_schedule(tmp_path / "tuned.json", schedule, engine.identity)
+    schedule.save(tmp_path / "tuned.json")
     found = logits(load(checkpoint(case), "F32", tmp_path / "tuned.json"), case)
     assert distance(found, ours.logits(ids, schedule)) <= THRESHOLD < distance(found, ours.logits(ids, list(schedule)))
 
@@ -199,6 +198,6 @@ def test_files_that_do_not_fit(checkpoint, tmp_path):
     with pytest.raises(pymoe.ModelError, match=r"lacks the tensor blk\.1\.ffn_up_exps"):
         load(checkpoint("mixtral"), tmp_path / "cut.gguf")
     other = pymoe.load(model_path("beam"))._engine()
-    write_schedule(tmp_path / "other.json", other.file_schedule, other.identity)
+    other.file_schedule.save(tmp_path / "other.json")
     with pytest.raises(pymoe.ScheduleError, match="another model"):
         load(checkpoint("mixtral"), expert_layers=tmp_path / "other.json")

@@ -10,13 +10,12 @@ import numpy as np
 from golden_models import CASES, MOE_CASES, expected, model_path
 
 import pymoe
-from pymoe.blocks import network
-from pymoe.engine.runner import Piece, Taps
-from pymoe.parallel import shares
-from pymoe.parallel.follower import Follower
-from pymoe.parallel.group import Group
-from pymoe.parallel.leader import Leader
-from pymoe.parallel.sharing import SharedExperts
+from pymoe.engine.step import Piece, Taps
+from pymoe.placement.mpi import shares
+from pymoe.placement.mpi.follower import Follower
+from pymoe.placement.mpi.group import Group
+from pymoe.placement.mpi.leader import Leader
+from pymoe.placement.mpi.sharing import SharedExperts
 
 BRANCHING_CASES = ["gemma4-moe", "qwen35moe", "nemotron-puzzle"]
 
@@ -34,9 +33,11 @@ def branches(model, case):
     trunk, other = runner.context(model.schedule), runner.context(model.make_schedule(1))
     runner.step([Piece(trunk, ids[:20], 0)])
     left, right = trunk.fork(), trunk.fork()
-    logits = [runner.step([Piece(left, ids[20:23], 2), Piece(other, ids[:4], 0), Piece(right, ids[30:32])])]
+    logits = [
+        runner.step([Piece(left, ids[20:23], 2, tentative=2), Piece(other, ids[:4], 0), Piece(right, ids[30:32])])
+    ]
     logits.append(runner.step([Piece(trunk, ids[5:9]), Piece(other, ids[4:6])], Taps(routing=True)))
-    left.rewind(22 if left.can_rewind(22) else 0)
+    left.rewind(22)
     del trunk
     logits.append(runner.step([Piece(left, ids[9:12]), Piece(right, ids[1:2])]))
     return np.concatenate(logits)
@@ -54,7 +55,6 @@ def jobs(folder):
     shares._PANEL_ROWS = 8  # several blocks, as at full size, with some left over
     for case in ("gpt-oss", "llama4", "nemotron-puzzle"):
         yield f"{case} in blocks", model_path(case), lambda model, case=case: golden(model, case)
-    network.SMALL_TENSOR = 0
     yield "quantised", model_path("gpt-oss-mxfp4"), lambda model: golden(model, "gpt-oss-mxfp4")
 
 

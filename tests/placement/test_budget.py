@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pymoe
-from pymoe.budget.division import Footprint, format_size, parse_size
-from pymoe.budget.slots import ABSENT, Slots
 from pymoe.cli.main import main
-from pymoe.engine.runner import Piece, Taps
+from pymoe.engine.step import Piece, Taps
 from pymoe.files.model_file import ModelFile
 from pymoe.files.reader import Reader
 from pymoe.files.writer import write_gguf
+from pymoe.placement.disk.division import Footprint, format_size, parse_size
+from pymoe.placement.disk.slots import ABSENT, Slots
 
 IDS = expected("qwen3moe")["tokens"].tolist()
 
@@ -54,7 +54,6 @@ def test_logits_are_those_in_ram(case, share):
 
 
 def test_quantised_experts_give_the_logits_in_ram(isa, monkeypatch):
-    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
     path = model_path("gpt-oss-mxfp4")
     model = pymoe.load(path, memory_budget=budget("gpt-oss-mxfp4", 0.3))
     assert np.array_equal(model.logits(IDS), pymoe.load(path).logits(IDS)) and model.expert_reads.misses
@@ -97,7 +96,7 @@ def test_a_prompt_reads_each_expert_once_and_a_large_cache_never_again():
 
 
 def test_embedding_rows_are_forgotten_and_read_again(monkeypatch):
-    monkeypatch.setattr("pymoe.budget.streaming._TABLE_BYTES", 10_000)
+    monkeypatch.setattr("pymoe.placement.disk.streaming._TABLE_BYTES", 10_000)
     model = pymoe.load(model_path("qwen3moe"), memory_budget="1G")
     assert np.array_equal(decode(model, IDS[:8] * 2), pymoe.load(model_path("qwen3moe")).logits(IDS[:8] * 2))
 

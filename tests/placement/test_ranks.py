@@ -22,7 +22,7 @@ from small_models import MODELS
 import pymoe
 from pymoe.cli.main import main
 from pymoe.files.model_file import ModelFile
-from pymoe.parallel.shares import portions
+from pymoe.placement.mpi.shares import portions
 
 HERE = Path(__file__).parent
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
@@ -85,7 +85,6 @@ def test_golden_logits(found, name):
 
 @needs_mpi
 def test_quantised_experts_are_cut_between_blocks(found, monkeypatch):
-    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
     wanted = pymoe.load(model_path("gpt-oss-mxfp4")).logits(expected("gpt-oss-mxfp4")["tokens"])
     assert distance(found["quantised/logits"], wanted) < THRESHOLD
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pymoe import _runtime, system
+from pymoe import system
+from pymoe.kernels import _runtime
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux only")
 CPUS = sorted(system.usable_cpus())

@@ -15,7 +15,6 @@ THREADS = cpu_limit() + 3
 
 @pytest.mark.parametrize("name", ["gpt-oss", "scout", "deepseek3", "nemotron-puzzle", "qwen35moe", "quantised"])
 def test_many_threads_give_the_logits_of_one(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("pymoe.blocks.network.SMALL_TENSOR", 0)
     small = widened(MODELS["qwen3moe"], ("Q4_K", "Q8_0")) if name == "quantised" else MODELS[name]
     # Past the first page of the cache, threads share a query's spans.
     path, ids = small.write(tmp_path / "m.gguf"), small.ids(40 if name == "quantised" else 270)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pymoe import _runtime
-from pymoe._kernels import Kernels
+from pymoe.kernels import _runtime
+from pymoe.kernels._kernels import Kernels
 
 # The first two lack the next variant's instructions, so one that slips in ends the guest.
 NEON_CPUS = {"neon": "cortex-a53", "neon_dot": "neoverse-n1", "neon_i8mm": "max"}
@@ -56,7 +56,7 @@ class Guest:
                 return stage, None if bad_router < 0 else bad_router
 
         kernels = GuestKernels("scalar")  # the table serves only to say which formats there are
-        monkeypatch.setattr("pymoe.kernels._kernels_named", lambda name: kernels)
+        monkeypatch.setattr("pymoe.kernels.isa._kernels_named", lambda name: kernels)
         monkeypatch.setattr(_runtime, "Program", GuestProgram)
 
     def call(self, *request):

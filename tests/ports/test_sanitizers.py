@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from toolchains import ROOT, need, run
 
-from pymoe._kernels import supported
+from pymoe.kernels._kernels import supported
 
 BUILD = """
 import sys, setup
@@ -52,9 +52,9 @@ class SanitizedCopy:
         for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
             shutil.copy2(ROOT / name, folder)
         # Cython's output is the same for every build. It is made again if it is out of date.
-        for generated in ROOT.glob("build/pymoe/*.c"):
-            (folder / "build/pymoe").mkdir(parents=True, exist_ok=True)
-            shutil.copy2(generated, folder / "build/pymoe")
+        for generated in ROOT.glob("build/pymoe/kernels/*.c"):
+            (folder / "build/pymoe/kernels").mkdir(parents=True, exist_ok=True)
+            shutil.copy2(generated, folder / "build/pymoe/kernels")
         plain = {name: value for name, value in os.environ.items() if name not in ("PYMOE_ISA", "PYTHONPATH")}
         building = plain | {"CC": "gcc", "LDFLAGS": " ".join(flags)}
         run(sys.executable, "-c", BUILD, " ".join(isas), *flags, cwd=folder, env=building)
@@ -94,8 +94,8 @@ def test_an_overrun_in_a_kernel_is_caught(checked):
 @pytest.mark.parametrize(
     "tests",
     [
-        ["tests/kernels", "tests/test_quantize.py", "-k", "not (every_count or each_pick or threads_and_strides)"],
-        ["tests/models/test_golden.py", "tests/models/test_reference.py", "-k", "logits_match or odd_sizes or int8"],
+        ["tests/kernels", "-k", "not (every_count or each_pick or threads_and_strides)"],
+        ["tests/models/test_golden.py", "tests/models/test_reference.py", "-k", "logits_match or odd_sizes"],
         [ATTENTION, "-k", "(sliding or values) and not (i16-q8_0 or f16-f16)"],
     ],
     ids=["kernels", "models", "attention"],
@@ -106,5 +106,5 @@ def test_no_bad_addresses_and_nothing_undefined(checked, tests):
 
 def test_no_races(tmp_path):
     copy = SanitizedCopy(tmp_path, "libtsan.so", supported()[-1:], "-fsanitize=thread")
-    assert all(b"__tsan_write" in module.read_bytes() for module in tmp_path.glob("pymoe/_[kr]*.so"))
+    assert all(b"__tsan_write" in module.read_bytes() for module in tmp_path.glob("pymoe/kernels/_[kr]*.so"))
     copy.test("tests/ports/crowded.py")

@@ -188,11 +188,11 @@ def test_each_request_of_a_batch_has_its_own_schedule(live):
 def test_a_second_turn_evaluates_only_its_new_tokens(live, monkeypatch):
     dictate(monkeypatch, live.model, "Fine")
     first = chat(live)
-    before = live.scheduler.totals.prompt_tokens
+    before = live.model.activity.prompt_tokens
     usage = chat(live, [*HELLO, first.choices[0].message, {"role": "user", "content": "More"}]).usage
     cached = usage.prompt_tokens_details.cached_tokens
     assert cached == first.usage.total_tokens - 1
-    assert live.scheduler.totals.prompt_tokens - before == usage.prompt_tokens - cached
+    assert live.model.activity.prompt_tokens - before == usage.prompt_tokens - cached
 
 
 def test_the_limits_of_the_context(live):

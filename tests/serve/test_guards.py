@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from live_server import CHAT, COMPLETIONS, ENDLESS, HELLO, events, serving, wait_until
 
-from pymoe.batching.job import Job
+from pymoe.generation.job import Job
 from pymoe.serve import guards
-from pymoe.serve.bodies import ChatBody, CompletionBody
+from pymoe.serve.protocols.chat import ChatBody
+from pymoe.serve.protocols.completions import CompletionBody
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +128,7 @@ def test_a_huge_prompt_is_refused_after_a_look_at_its_start(live, path):
 
 def test_a_long_prompt_that_just_fits_is_not_refused(live):
     text = "the weight of a token " * 7000
-    assert live.model._engine().tokenizer.refuse_overlong(text, len(live.model.tokenize(text))) is None
+    assert live.model.tokenizer.refuse_overlong(text, len(live.model.tokenize(text))) is None
 
 
 def test_a_body_that_never_ends(live, monkeypatch):
@@ -144,7 +145,8 @@ def test_unknown_routes_and_models(live):
 
 def test_without_a_key_other_sites_are_refused(live):
     for headers in ({"Origin": "https://site.example"}, {"Origin": "null"}, {"Host": "site.example"}, {"Host": "["}):
-        assert "--api-key" in refusal(live.http.get("/v1/models", headers=headers), 403)
+        advice = "--cors-origins" if "Origin" in headers else "--api-key"
+        assert advice in refusal(live.http.get("/v1/models", headers=headers), 403)
     for headers in ({"Origin": live.url}, {"Host": "localhost:1"}, {"Host": "[::1]:1"}):
         assert live.http.get("/v1/models", headers=headers).status_code == 200
 
@@ -162,16 +164,15 @@ def test_a_key_guards_all_but_the_page_and_health():
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_and_dropped_clients_free_their_places(narrow, stream):
-    scheduler = narrow.scheduler
     with begin(narrow, ENDLESS | {"stream": stream}):
-        wait_until(lambda: scheduler.running)
+        wait_until(lambda: narrow.model.activity.running)
         with begin(narrow, ENDLESS | {"stream": stream}):
-            wait_until(lambda: scheduler.waiting)
+            wait_until(lambda: narrow.model.activity.waiting)
             response = narrow.http.post(COMPLETIONS, json=ENDLESS)
             assert "queue is full" in refusal(response, 503) and response.headers["retry-after"]
             assert narrow.http.get("/health").status_code == 200
-        wait_until(lambda: not scheduler.waiting)
-    wait_until(lambda: not scheduler.running)
+        wait_until(lambda: not narrow.model.activity.waiting)
+    wait_until(lambda: not narrow.model.activity.running)
     assert narrow.http.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 1}).status_code == 200
 
 
@@ -179,13 +180,13 @@ def test_a_stop_string_frees_the_slot_of_a_chat(narrow):
     bias = {narrow.model.tokenize("x")[0]: 100}
     reply = narrow.http.post(CHAT, json={"messages": HELLO, "logit_bias": bias, "stop": "xxx"}).json()
     assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", 3)
-    wait_until(lambda: not narrow.scheduler.running)
+    wait_until(lambda: not narrow.model.activity.running)
 
 
 def test_a_failure_midway_is_reported_and_the_next_request_works(live, monkeypatch):
     body = {"prompt": "a", "max_tokens": 1}
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "sample", lambda *_: 1 / 0)
+        patch.setattr(Job, "advance", lambda *_: 1 / 0)
         assert "ZeroDivisionError" in refusal(live.http.post(COMPLETIONS, json=body), 500)
         assert "error" in events(live.http.post(COMPLETIONS, json=body | {"stream": True}).text)[-1]
     assert live.http.post(COMPLETIONS, json=body).status_code == 200
@@ -193,9 +194,9 @@ def test_a_failure_midway_is_reported_and_the_next_request_works(live, monkeypat
 
 def test_shutdown_tells_running_and_waiting_clients(narrow):
     with narrow.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) as response:
-        wait_until(lambda: narrow.scheduler.running)
+        wait_until(lambda: narrow.model.activity.running)
         with begin(narrow, ENDLESS) as waiting:
-            wait_until(lambda: narrow.scheduler.waiting)
+            wait_until(lambda: narrow.model.activity.waiting)
             narrow.server.should_exit = True
             assert events(response.read().decode())[-1]["error"]["message"] == "the server is shutting down"
             assert waiting.recv(12) == b"HTTP/1.1 503"

@@ -6,7 +6,7 @@ import time
 import pytest
 from live_server import dictate, serving, wait_until
 
-from pymoe.engine.sampler import Sampler
+from pymoe.generation.sampler import Sampler
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 if not CHROMIUM:
@@ -75,8 +75,8 @@ def test_a_key_live_speed_and_stopping(page, monkeypatch):
         expect(page.locator("#model")).to_have_text("small")
         say(page, "Go on")
         expect(page.locator("#speed")).to_contain_text("tokens/s")
-        assert live.scheduler.running
+        assert live.model.activity.running
         page.click("#send")
         expect(page.locator("#send")).to_have_text("Send")
-        wait_until(lambda: not live.scheduler.running)
+        wait_until(lambda: not live.model.activity.running)
         expect(page.locator(".content")).to_contain_text("xxx")

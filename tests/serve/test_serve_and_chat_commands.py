@@ -13,7 +13,7 @@ from live_server import CHAT, HELLO, TEMPLATE, dictate
 import pymoe
 from pymoe.cli import serve
 from pymoe.cli.main import main
-from pymoe.engine.sampler import Sampler
+from pymoe.generation.sampler import Sampler
 
 MODEL = str(model_path("qwen3moe"))
 

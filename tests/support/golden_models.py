@@ -8,6 +8,8 @@ import numpy as np
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(folder.name for folder in GOLDEN.iterdir() if (folder / "model.gguf").exists())
 MOE_CASES = [case for case in CASES if case not in ("llama", "gemma4-dense")]
+#: One for each kind of cache: full attention, sliding windows, chunks, latent attention, the delta rule and Mamba.
+KINDS = ["qwen3moe", "gemma4-moe", "llama4", "deepseek3", "qwen35moe", "nemotron-puzzle"]
 THRESHOLD = 0.02
 
 
@@ -25,3 +27,9 @@ def distance(found, wanted):
     """The largest difference, in standard deviations of the wanted logits."""
     assert found.shape == wanted.shape
     return np.abs(found - wanted).max() / wanted.std()
+
+
+def threshold(case):
+    """Quantised weights meet activations that are rounded to int8, and the reference's were not. That alone moves
+    these narrow models' logits by 0.05; a misread block or scale moves them by more than 1."""
+    return 0.1 if case == "gpt-oss-mxfp4" else THRESHOLD

@@ -10,9 +10,7 @@ import httpx
 from golden_models import model_path
 
 import pymoe
-from pymoe.batching.prefixes import PrefixCache
-from pymoe.batching.scheduler import Scheduler
-from pymoe.engine.sampler import Sampler
+from pymoe.generation.sampler import Sampler
 from pymoe.serve.server import Server, listen
 from pymoe.serve.service import Service
 
@@ -30,16 +28,17 @@ ENDLESS = {"prompt": "a", "ignore_eos": True}
 
 
 @contextmanager
-def serving(case="qwen3moe", api_key=None, slots=4, queue_length=256, ctx_size=600):
-    model = pymoe.load(model_path(case), None, 1, {"tokenizer.chat_template": TEMPLATE}, ctx_size=ctx_size)
-    scheduler = Scheduler(model._engine().runner, PrefixCache(1 << 30), slots, queue_length)
+def serving(
+    case="qwen3moe", api_key=None, slots=4, queue_length=256, ctx_size=600, origins=(), defaults=None, template=TEMPLATE
+):
+    model = pymoe.load(model_path(case), threads=1, ctx_size=ctx_size, parallel=slots, chat_template=template)
     with listen("127.0.0.1", 0) as listener:
-        server = Server(listener, Service(model, "small"), scheduler, api_key)
+        server = Server(listener, Service(model, "small", queue_length, defaults), api_key, origins)
         thread = threading.Thread(target=server.run_until_stopped)
         thread.start()
         try:
             with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http:
-                yield SimpleNamespace(url=server.url, http=http, model=model, scheduler=scheduler, server=server)
+                yield SimpleNamespace(url=server.url, http=http, model=model, server=server)
         finally:
             server.should_exit = True
             thread.join()

@@ -9,7 +9,7 @@ from vocabularies import BYTE_CHARACTERS, CONTROL, NORMAL, UNUSED, byte_level, m
 
 from pymoe.cli.main import main
 from pymoe.errors import InputError, ModelError
-from pymoe.loading import load_tokenizer
+from pymoe.sources.vocabulary import load_tokenizer
 from pymoe.text.lexicon import Lexicon
 from pymoe.text.splitting import RULES
 from pymoe.text.tokenizer import Tokenizer

@@ -166,3 +166,19 @@ def test_the_command(model, tmp_path, capsys):
     assert ".html, .json, .npz" in capsys.readouterr().err
     assert main([*command, str(tmp_path / "t.json"), "-n", "-2"]) == 1
     assert [path.name for path in tmp_path.iterdir()] == ["t.npz"]
+
+
+@pytest.mark.parametrize("case", ["glm4moe", "olmoe"])
+def test_a_table_of_many_texts_explains_every_pick(case, tmp_path):
+    pandas = pytest.importorskip("pandas")
+    traces = pymoe.load(model_path(case)).trace_many(['=1+1, "so"\n', IDS])
+    traces.save(tmp_path / "table.csv")
+    table, saved = pandas.DataFrame(traces.table()), pandas.read_csv(tmp_path / "table.csv", keep_default_na=False)
+    pandas.testing.assert_frame_equal(saved.drop(columns="piece"), table.drop(columns="piece"), check_dtype=False)
+    assert (table.piece[0], saved.piece[0]) == ("=", "'=")
+    assert (case == "glm4moe") == table.selection_bias.any()
+    for (text, layer, position), rows in table.groupby(["text", "layer", "position"]):
+        ran = rows[rows["rank"] >= 0].sort_values("rank")
+        assert ran.expert.tolist() == traces[text].experts[layer][position].tolist()
+        assert ran.weight.tolist() == traces[text].weights[layer][position].tolist()
+        assert set(ran.index) == set((rows.score + rows.selection_bias).nlargest(len(ran)).index)

@@ -1,0 +1,66 @@
+"""DeepSeek up to V3.1: JSON between control tokens."""
+
+from typing import Any
+
+from pymoe.chat.format import Format, json_arguments
+from pymoe.chat.lark import Lark
+from pymoe.chat.messages import Message
+from pymoe.chat.scanner import Reading, Unreadable
+from pymoe.chat.tagged import TaggedParser
+from pymoe.chat.values import Schema, strict_json
+from pymoe.results import ToolCall
+
+CALLS_BEGIN, CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+CALL_BEGIN, CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+SEPARATOR = "<｜tool▁sep｜>"
+
+
+class DeepSeekParser(TaggedParser):
+    call_markers = (CALLS_BEGIN,)
+
+    def _read_calls(self, marker: str) -> Reading[None]:
+        scanner = self._scanner
+        yield from scanner.skip()
+        yield from scanner.expect(CALL_BEGIN)
+        while True:
+            name = yield from scanner.before(SEPARATOR, "<")
+            yield from scanner.skip()
+            fenced = not (yield from scanner.peek("{"))
+            if fenced:  # V3 and R1 put the call's type before the separator
+                name = yield from scanner.before("```json", "<")
+                yield from scanner.skip()
+            arguments = strict_json((yield from scanner.bracketed()))
+            if not isinstance(arguments, dict):
+                raise Unreadable
+            if fenced:
+                yield from self._close("```")
+            yield from self._close(CALL_END)
+            self._add_calls(ToolCall(name.strip(), arguments))
+            yield from scanner.skip()
+            if not (yield from scanner.take(CALL_BEGIN)):
+                break
+        yield from self._close(CALLS_END)
+
+
+def join_switches(variables: dict[str, Any]) -> None:
+    """DeepSeek's templates know the switch for reasoning by either name."""
+    if (value := variables.get("enable_thinking", variables.get("thinking"))) is not None:
+        variables.setdefault("thinking", value)
+        variables.setdefault("enable_thinking", value)
+
+
+class DeepSeek(Format):
+    name, signs, parser = "deepseek", ((CALLS_BEGIN,),), DeepSeekParser
+    opening, separator, closing = CALLS_BEGIN, "", CALLS_END
+
+    def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        join_switches(variables)
+        for message in messages:  # the first templates know a turn with calls by its content
+            if "tool_calls" in message and "message['content'] is none" in self.template:
+                message["content"] = message["content"] or None
+
+    def call(self, g: Lark, name: str, schema: Schema) -> str:
+        before, after = f"{name}{SEPARATOR}", ""
+        if "```json" in self.template:
+            before, after = f"function{SEPARATOR}{name}\n```json\n", "\n```"
+        return g.around(CALL_BEGIN + before, json_arguments(g, schema), after + CALL_END)

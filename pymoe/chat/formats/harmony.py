@@ -1,0 +1,88 @@
+"""Harmony, the format of gpt-oss: a run of messages, each with a header that names its channel and recipient."""
+
+import re
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from pymoe.chat.format import REPLY_START, Format, json_arguments
+from pymoe.chat.lark import Lark
+from pymoe.chat.messages import Message
+from pymoe.chat.parser import ReplyParser
+from pymoe.chat.scanner import Reading, Unreadable
+from pymoe.chat.values import Schema, strict_json
+from pymoe.results import ToolCall
+
+START, END, MESSAGE = "<|start|>assistant", "<|end|>", "<|message|>"
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+FINAL_JSON = "<|channel|>final <|constrain|>json<|message|>"
+_CHANNEL = re.compile(r"<\|channel\|>(\w*)")
+_RECIPIENT = re.compile(r" to=(?!assistant\b)([^\s<]+)")
+_HEADER_OPENINGS = (" to=", "<|channel|>")
+
+
+class HarmonyParser(ReplyParser):
+    def _read(self) -> Reading[None]:
+        scanner = self._scanner
+        while True:
+            if (yield from scanner.take(START)):
+                continue
+            if (yield from scanner.peek(*_HEADER_OPENINGS)):
+                header, marker = yield from scanner.until(MESSAGE, END, START)
+                if marker == MESSAGE:
+                    marker = yield from self._read_body(header)
+            elif scanner.ends_inside(START, *_HEADER_OPENINGS):
+                return
+            else:
+                marker = yield from scanner.stream(self._content.write, END, START)
+            if not marker:
+                return
+
+    def _read_body(self, header: str) -> Reading[str]:
+        """Returns the marker that closed it."""
+        if not (recipient := _RECIPIENT.search(header)):
+            # Of two channels, the first is a stray.
+            channel = self._reasoning if _CHANNEL.findall(header)[-1:] == ["analysis"] else self._content
+            return (yield from self._scanner.stream(channel.write, END, START))
+        body, marker = yield from self._scanner.until(END, START, "<|call|>" + START)
+        namespace, _, name = recipient[1].partition(".")
+        if self._tools and namespace == "functions":  # any other is a built-in tool, and there are none here
+            try:
+                arguments = strict_json(body.strip())
+                if not isinstance(arguments, dict):
+                    raise Unreadable
+                self._add_calls(ToolCall(name, arguments))
+            except Unreadable:
+                self._content.write(body)
+        return marker
+
+
+class Harmony(Format):
+    name = "harmony"
+    signs: ClassVar[tuple[tuple[str, ...], ...]] = (("<|channel|>",),)
+    parser: ClassVar[type[ReplyParser]] = HarmonyParser
+    thinking, answer_header, has_developer_role = None, FINAL, True
+    thought_message = ANALYSIS, END
+    opening = "<|channel|>commentary to=functions."
+
+    def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        for message in messages:
+            if "reasoning_content" in message:
+                message.setdefault("thinking", message["reasoning_content"])
+            if "tool_calls" in message and message.get("thinking"):
+                message["content"] = ""  # the template has room for only one of the two
+
+    def openings(self, names: Collection[str]) -> dict[str, str]:
+        places = REPLY_START, START, "<|channel|>commentary", "<|channel|>analysis"
+        return {f"{place} to=functions.": "" for place in places}
+
+    def reasoning(self, g: Lark, prompt: str) -> str:
+        return f"({g.around(ANALYSIS, g.text_through(END), START)})?"
+
+    def json_answer(self, g: Lark, schema: Any) -> str:
+        return f"{g.either(map(g.literal, (FINAL, FINAL_JSON)))} {super().json_answer(g, schema)}"
+
+    def call(self, g: Lark, name: str, schema: Schema) -> str:
+        """The channel may come before or after the recipient, and the type is optional."""
+        channel, constrain = g.literal("<|channel|>commentary"), g.literal("<|constrain|>")
+        header = f'({channel})? (" " ({constrain})? "json")?'
+        return f"{g.around(name, header, MESSAGE)} {json_arguments(g, schema)}"

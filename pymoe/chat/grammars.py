@@ -1,0 +1,122 @@
+"""Compiling JSON schemas and tools into constraints, with llguidance."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from pymoe.chat.constraints import Constraint, Grammar, OnceOpened
+from pymoe.chat.lark import Lark
+from pymoe.chat.schemas import check_depth, leniently, skeleton
+from pymoe.chat.template import Prompt
+from pymoe.chat.values import Schema, Tools, tool_schemas
+from pymoe.errors import InputError, ModelError
+from pymoe.text.tokenizer import Tokenizer
+
+
+class Grammars:
+    """Makes grammars for one model. Keep it: the first grammar indexes the whole vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def json(
+        self, schema: Any, prompt: Prompt | None = None, tools: Tools | None = None, parallel: bool = False
+    ) -> Grammar:
+        """JSON that fits `schema`.
+
+        In reply to a chat `prompt`, reasoning may come first, and calls of `tools` may take the JSON's place.
+        """
+        if not isinstance(schema, (Mapping, bool)):
+            raise InputError(f"the JSON schema is of type {type(schema).__name__}; expected an object")
+        check_depth(schema)
+        if prompt is None or prompt.begun is not None:
+            grammar = self._grammar(lambda g: g.json(schema, indented=True))
+            if continued := grammar.after(prompt.begun.encode(errors="replace") if prompt and prompt.begun else b""):
+                return continued
+            raise InputError("the message to be continued is not the start of JSON that fits the schema")
+        format = prompt.format
+        answer = self._grammar(lambda g: f"{format.reasoning(g, prompt.text)} {format.json_answer(g, schema)}")
+        return answer | self.required_call(prompt, tools, parallel) if tools and format.opening is not None else answer
+
+    def required_call(self, prompt: Prompt, tools: Tools | None, parallel: bool = False) -> Grammar:
+        """A call of any of the tools, in the template's format. `parallel` allows further calls."""
+        format, opening = prompt.format, prompt.format.opening
+        if not tools:
+            raise InputError("a tool call is required, but no tools were offered")
+        if opening is None:
+            raise InputError("a tool call cannot be required: the model's chat template has no known format for calls")
+        strict = {function["name"] for tool in tools if (function := tool.get("function", tool)).get("strict")}
+
+        def start(g: Lark, schemas: Mapping[str, Schema]) -> str:
+            return f"{format.reasoning(g, prompt.text)} {g.around(opening, format.calls(g, schemas, parallel))}"
+
+        return self._of_tools(start, tool_schemas(tools), strict)
+
+    def optional_calls(self, prompt: Prompt, tools: Tools | None, parallel: bool = False) -> Constraint:
+        """Any text, in which calls are well formed. Nobody asked for a grammar, so none is refused."""
+        schemas = tool_schemas(tools)
+        if schemas and (openings := prompt.format.openings(schemas)):
+            with suppress(InputError, ModelError):
+                calls = self._of_tools(lambda g, some: prompt.format.calls(g, some, parallel), schemas, set())
+                return OnceOpened(calls, openings, prompt, self._tokenizer)
+        return Constraint()
+
+    def _of_tools(
+        self, start: Callable[[Lark, Mapping[str, Schema]], str], schemas: dict[str, Schema], strict: set[str]
+    ) -> Grammar:
+        """What cannot be enforced of a schema is left out, unless its tool is among the `strict`."""
+
+        def compiled(some: Mapping[str, Schema]) -> Grammar:
+            for schema in some.values():
+                check_depth(schema)
+            return self._grammar(lambda g: start(g, some))
+
+        schemas = {name: schema if name in strict else leniently(schema) for name, schema in schemas.items()}
+        with suppress(InputError):
+            return compiled(schemas)
+        for name in schemas.keys() - strict:
+            try:
+                compiled({name: schemas[name]})
+            except InputError:
+                schemas[name] = skeleton(schemas[name])
+        return compiled(schemas)
+
+    def _grammar(self, start: Callable[[Lark], str]) -> Grammar:
+        from llguidance import LLMatcher
+
+        lark = Lark(self._tokenizer)
+        try:
+            source = lark.source(start(lark))
+            source.encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"the schema is malformed: {error}") from None
+        vocabulary, byte_tokens = self._vocabulary
+        return Grammar([LLMatcher(vocabulary, source, log_level=0)], len(self._tokenizer), byte_tokens)
+
+    @cached_property
+    def _vocabulary(self) -> tuple[Any, dict[int, int]]:
+        """llguidance's index, and the token for each single byte."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        if not self._tokenizer.stop_ids:
+            raise ModelError("the vocabulary has no token that ends generation, which a grammar needs")
+        vocabulary = _Vocabulary(self._tokenizer)
+        index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(self._tokenizer.stop_ids))
+        return index, {text[0]: token for token, text in enumerate(vocabulary.tokens) if len(text) == 1}
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance wants it. No text matches the tokens that it is told are special."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.bos_token_id = tokenizer.bos_id
+        self.eos_token_id = min(tokenizer.stop_ids)
+        self.tokens = [tokenizer.token_bytes(token, special=False) for token in range(len(tokenizer))]
+        self.special_token_ids = sorted({i for i, text in enumerate(self.tokens) if not text} | tokenizer.stop_ids)
+        for token in self.special_token_ids:
+            self.tokens[token] = b"<[%d]>" % token
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode(), add_special=False, parse_special=False)

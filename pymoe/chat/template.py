@@ -1,0 +1,229 @@
+"""From a conversation to a prompt, by the model's chat template."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pymoe.chat.format import Format
+from pymoe.chat.formats import FORMATS, detect_format
+from pymoe.chat.messages import Message, checked_messages, with_string_arguments, without_system_role
+from pymoe.chat.parser import ReplyParser
+from pymoe.chat.values import Tools, tool_schemas
+from pymoe.errors import InputError, ModelError
+from pymoe.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_KEY = "tokenizer.chat_template"
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# A control token in a message is disarmed by this character after its first, and gets through the template so.
+# The character is printable, so `repr` keeps it, and where a message really has it, it is doubled.
+_MARK = "\U000130e0"
+_MARKED = re.compile(f"{_MARK}({_MARK}?)")
+
+_CUT = f"{_MARK}>cut"
+#: A mark lies this many tokens early, since a message's header may differ too and tokens may merge across the place.
+_MARK_MARGIN = 6
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str
+    format: Format
+    #: Indices in `ids`, a little before the places where later prompts are likely to part from this one.
+    marks: tuple[int, ...] = ()
+    #: The start of the answer, where the prompt ends inside the assistant's message.
+    begun: str | None = None
+
+    @property
+    def in_reasoning(self) -> bool:
+        """Whether the reply starts inside its reasoning."""
+        if self.begun is None or not self.format.thinking:
+            return self.format.opens_reasoning(self.text)
+        opening, closing = self.format.thinking
+        return self.begun.lstrip().startswith(opening) and closing not in self.begun
+
+
+class ChatTemplate:
+    """The chat template of a model file, or `source` in its place. A file without one gets ChatML."""
+
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, source: str | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._source = source or metadata.get(_KEY) or _CHATML
+        self._tool_source = source or metadata.get(_KEY + ".tool_use") or self._source
+        if not isinstance(self._source, str) or not isinstance(self._tool_source, str):
+            raise ModelError(f"{_KEY} is not text; expected a Jinja template")
+        self._compiled: dict[str, Template] = {}
+        self._has_system_role: dict[str, bool] = {}
+
+    def source(self, tools: Tools | None = None) -> str:
+        """The template's text. Some files have a second one for conversations with tools."""
+        return self._tool_source if tools else self._source
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Tools | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        ctx_size: int | None = None,
+        continues: bool = False,
+        marked: bool = False,
+    ) -> Prompt:
+        """The prompt for the assistant's next turn, or if it `continues`, for the rest of its last message.
+
+        One that is far beyond `ctx_size` is refused before it is tokenized. Marks take further renderings.
+        """
+        source = self.source(tools)
+        format = FORMATS[detect_format(source)](source)
+        given = {name: value for name, value in (variables or {}).items() if value is not None}
+        if tool_schemas(tools):
+            given["tools"] = [_full_tool(tool) for tool in tools or ()]
+        try:
+            conversation, given = self._disarmed([checked_messages(messages), given])
+            format.adapt(conversation, given)
+        except (RecursionError, TypeError):
+            raise InputError("the conversation nests too deeply or holds a value that is not JSON") from None
+        if not format.has_developer_role:
+            conversation = [m | {"role": "system"} if m["role"] == "developer" else m for m in conversation]
+        if any(message["role"] == "system" for message in conversation) and not self._knows_system_role(source):
+            conversation = without_system_role(conversation)
+        if continues:
+            text, begun = self._open_text(source, conversation, given), _rearmed(conversation[-1]["content"])
+        else:
+            text, begun = self._text(source, conversation, given), None
+            text = format.opened(text) if given.get("add_generation_prompt", True) else text
+        if ctx_size is not None:
+            self.tokenizer.refuse_overlong(text, ctx_size)
+        ids, marks = self._tokenized(text, self._partings(source, conversation, given, text) if marked else [])
+        return Prompt(ids, _rearmed(text), format, marks, begun)
+
+    def reply_parser(self, prompt: Prompt, tools: Tools | None = None, parallel: bool = True) -> ReplyParser:
+        """The incremental parser of the reply to `prompt`. Without `parallel`, only the first call counts."""
+        ends = map(self._token_text, self.tokenizer.stop_ids)
+        parser = prompt.format.parser(tools, in_reasoning=prompt.in_reasoning, parallel=parallel, end_markers=ends)
+        if prompt.begun:  # a word stands in for what was begun, so that nothing is taken for a reply's opening
+            parser.push(prompt.format.answer_header + "-")
+        elif prompt.begun is not None:
+            parser.push(prompt.format.answer_header)
+        return parser
+
+    def _open_text(self, source: str, messages: list[Message], given: Mapping[str, Any]) -> str:
+        last = messages[-1]
+        if last["role"] != "assistant" or "tool_calls" in last or last["content"] is None:
+            raise InputError("continue_final_message needs a last message from the assistant, with no tool calls")
+        opened = [*messages[:-1], last | {"content": last["content"] + _CUT}]
+        text, cut, _ = self._text(source, opened, {**given, "add_generation_prompt": False}).rpartition(_CUT)
+        if not cut:
+            raise InputError("the chat template leaves out the last message, so that cannot be continued")
+        return text
+
+    def _text(self, source: str, messages: list[Message], given: Mapping[str, Any]) -> str:
+        from pymoe.chat.sandbox import Rejection, compile_template, render_template
+
+        if source not in self._compiled:
+            self._compiled[source] = compile_template(source)
+        variables = {
+            "add_generation_prompt": True,
+            "bos_token": self._token_text(self.tokenizer.bos_id),
+            "eos_token": self._token_text(self.tokenizer.eos_id),
+            "strftime_now": lambda format: datetime.now().strftime(format),
+            **given,
+        }
+        try:
+            return render_template(self._compiled[source], variables | {"messages": messages})
+        except Rejection as error:
+            if not isinstance(error.__cause__, TypeError) or not any("tool_calls" in m for m in messages):
+                raise
+        # Those templates also add the arguments to a string.
+        return render_template(self._compiled[source], variables | {"messages": with_string_arguments(messages)})
+
+    def _token_text(self, token: int | None) -> str:
+        return "" if token is None else self.tokenizer.decode([token], special=True)
+
+    def _knows_system_role(self, source: str) -> bool:
+        """Some templates reject a system message, and some drop it without a word."""
+        if source not in self._has_system_role:
+            probe = [{"role": "system", "content": _MARK}, {"role": "user", "content": "?"}]
+            try:
+                self._has_system_role[source] = _MARK in self._text(source, probe, {})
+            except InputError:
+                self._has_system_role[source] = not self._renders(source, probe[1:])
+        return self._has_system_role[source]
+
+    def _renders(self, source: str, messages: list[Message]) -> bool:
+        try:
+            self._text(source, messages, {})
+        except InputError:
+            return False
+        return True
+
+    def _partings(self, source: str, messages: list[Message], given: Mapping[str, Any], text: str) -> list[int]:
+        """Where `text` parts from the next user turn's, and from those with another first or last question.
+
+        Templates drop the reasoning of earlier turns, so the first of these may lie before a whole run of tool calls.
+        """
+        questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        others = [[*messages, {"role": "assistant", "content": _CUT}, {"role": "user", "content": _CUT}]]
+        others += [[*messages[:at], messages[at] | {"content": _CUT}] for at in {*questions[:1], *questions[-1:]}]
+        places = []
+        for other in others:
+            with suppress(InputError):
+                places.append(_common_length(text, self._text(source, other, given)))
+        return places
+
+    def _tokenized(self, text: str, places: list[int]) -> tuple[list[int], tuple[int, ...]]:
+        """The ids of `text`, and the marks for places in it."""
+
+        def encode(piece: str) -> list[int]:
+            return self.tokenizer.encode(_rearmed(piece), add_special=False, parse_special=False)
+
+        ids: list[int] = []
+        marks, start = set(), 0
+        for piece in self.tokenizer.specials.split(text):
+            end = start + len(piece if isinstance(piece, str) else self.tokenizer.token_bytes(piece).decode())
+            for place in (place for place in places if start < place <= end):
+                marks.add(len(ids) + (len(encode(piece[: place - start])) if isinstance(piece, str) else 0))
+            ids += encode(piece) if isinstance(piece, str) else [piece]
+            start = end
+        return self.tokenizer.with_bos(ids), tuple(sorted(m - _MARK_MARGIN for m in marks if m > _MARK_MARGIN))
+
+    def _disarmed(self, value: Any) -> Any:
+        """A copy of `value` in which no string holds a control token."""
+        if isinstance(value, Mapping):
+            return {self._disarmed(key): self._disarmed(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [self._disarmed(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        text, pieces, position = value.replace(_MARK, _MARK * 2), [], 0
+        while found := self.tokenizer.controls.find(text, position):
+            pieces.append(text[position : found[0] + 1])
+            position = found[0] + 1
+        return _MARK.join([*pieces, text[position:]])
+
+
+def _common_length(text: str, other: str) -> int:
+    return bisect_left(range(len(text)), True, key=lambda last: not other.startswith(text[: last + 1]))
+
+
+def _rearmed(text: str) -> str:
+    return _MARKED.sub(r"\1", text)
+
+
+def _full_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool with the fields that OpenAI lets a client omit and templates rely on."""
+    function = {key: value for key, value in tool.get("function", tool).items() if value is not None and key != "type"}
+    function.setdefault("description", "")
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return {"type": "function", "function": function}

@@ -1,0 +1,139 @@
+"""Tools' arguments: strict JSON, and bare text that takes its type from the tool's schema."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pymoe.chat.scanner import WHITESPACE, Unreadable
+from pymoe.errors import InputError
+from pymoe.results import ToolCall
+
+Tools = Sequence[Mapping[str, Any]]
+Schema = Mapping[str, Any]
+
+_KIND_OF_TYPE = {
+    str: "string", int: "number", float: "number", bool: "boolean", type(None): "null", list: "array", dict: "object",
+}  # fmt: skip
+_EVERY_KIND = frozenset(_KIND_OF_TYPE.values())
+_MAX_SCHEMA_DEPTH = 64
+
+
+def tool_schemas(tools: Tools | None) -> dict[str, Schema]:
+    """The parameters of each tool in an OpenAI list, by the tool's name."""
+    if tools is None:
+        return {}
+    if not isinstance(tools, (list, tuple)):
+        raise InputError(f"tools is of type {type(tools).__name__}; expected a list")
+    schemas = {}
+    for index, tool in enumerate(tools):
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
+            raise InputError(
+                f'tools[{index}] has no name; expected {{"type": "function", "function": {{"name": ...}}}}'
+            )
+        schema = function.get("parameters") or {}
+        if not isinstance(schema, Mapping) or not isinstance(schema.get("properties") or {}, Mapping):
+            raise InputError(f"the parameters of tools[{index}] are malformed; expected the JSON schema of an object")
+        schemas[function["name"]] = schema
+    return schemas
+
+
+def properties(schema: Schema) -> Schema:
+    return schema.get("properties") or {}
+
+
+def strict_json(text: str) -> Any:
+    """The value of JSON that has no space around it and can be written out again as UTF-8."""
+    if text != text.strip(WHITESPACE):
+        raise Unreadable
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        raise Unreadable from None
+    return value
+
+
+def call_from_object(value: Any) -> ToolCall:
+    """Reads `{"name": ..., "arguments": ...}`, as the JSON formats write a call."""
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise Unreadable
+    # An object that has a name and other fields, but no arguments, is data about the tool.
+    arguments = value.get("arguments", value.get("parameters", {} if value.keys() <= {"name", "type"} else None))
+    if isinstance(arguments, str):
+        arguments = strict_json(arguments.strip())
+    if not isinstance(arguments, dict):
+        raise Unreadable
+    return ToolCall(value["name"], arguments)
+
+
+def typed_value(text: str, kinds: frozenset[str], as_json: str | None = None) -> Any:
+    """The value of bare `text` where `kinds` are allowed. `as_json` stands in for it when it is tried as JSON."""
+    if kinds == {"string"}:
+        return text
+    try:
+        value = strict_json(text if as_json is None else as_json)
+    except Unreadable:
+        if "string" not in kinds:
+            raise
+        return text
+    return value if "string" not in kinds or _KIND_OF_TYPE[type(value)] in kinds - {"string"} else text
+
+
+def parameter_kinds(tool: Schema, key: str) -> frozenset[str]:
+    """The kinds of JSON value that a tool's parameter allows."""
+    known: dict[int, frozenset[str]] = {}  # schemas may refer to each other in cycles, and many times over
+
+    def kinds(schema: Any, depth: int) -> frozenset[str]:
+        if not isinstance(schema, Mapping) or depth > _MAX_SCHEMA_DEPTH:
+            return _EVERY_KIND
+        if id(schema) not in known:
+            known[id(schema)] = frozenset()
+            known[id(schema)] = declared(schema, depth + 1)
+        return known[id(schema)]
+
+    def declared(schema: Schema, depth: int) -> frozenset[str]:
+        if isinstance(schema.get("$ref"), str):
+            return kinds(referent(tool, schema["$ref"]), depth)
+        if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
+            return frozenset().union(*(kinds(option, depth) for option in options))
+        names = schema.get("type")
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(values, list) and not isinstance(names, list):
+            return frozenset(_KIND_OF_TYPE.get(type(value), "string") for value in values)
+        if names:
+            names = names if isinstance(names, list) else [names]
+            return _EVERY_KIND & {"number" if name == "integer" else str(name) for name in names}
+        if "properties" in schema:
+            return frozenset({"object"})
+        if isinstance(parts := schema.get("allOf"), list):
+            return _EVERY_KIND.intersection(*(kinds(part, depth) for part in parts))
+        if "items" in schema:
+            return frozenset({"array"})
+        return frozenset({"string"}) if schema.keys() & {"pattern", "minLength", "maxLength"} else _EVERY_KIND
+
+    return kinds(properties(tool).get(key), 0) or _EVERY_KIND
+
+
+def referent(root: Any, reference: str) -> Any:
+    """What a JSON pointer such as `#/$defs/Town` points to, or None."""
+    head, *steps = reference.split("/")
+    for step in steps:
+        if isinstance(root, list):
+            root = {str(index): item for index, item in enumerate(root)}
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
+    return root if head == "#" else None
+
+
+def is_required(schema: Schema, key: str) -> bool:
+    return isinstance(schema.get("required"), list) and key in schema["required"]
+
+
+def listed_values(schema: Any, root: Schema) -> list[Any]:
+    """The values that a schema lists, if it does."""
+    if isinstance(schema, Mapping) and isinstance(schema.get("$ref"), str):
+        schema = referent(root, schema["$ref"])
+    if not isinstance(schema, Mapping):
+        return []
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []

@@ -1,0 +1,109 @@
+"""An open model, as the rest of pymoe uses it: its file, graph, runner, schedules and text."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pymoe.engine.layout import CacheLayout
+from pymoe.engine.runner import Runner
+from pymoe.engine.step import ExpertPlacement
+from pymoe.engine.threads import workers
+from pymoe.errors import InputError, ModelError, ScheduleError
+from pymoe.files.config import Config
+from pymoe.files.metadata import Metadata
+from pymoe.files.model_file import ModelFile
+from pymoe.files.overrides import checked_overrides
+from pymoe.graph.values import Graph
+from pymoe.models import assemble
+from pymoe.schedules.file import SCHEDULE_KEY, TRAINED_KEY, parse_document
+from pymoe.schedules.rules import ScheduleRules
+from pymoe.schedules.schedule import Schedule
+from pymoe.text.tokenizer import Tokenizer
+
+MAX_CONTEXT = 1 << 30
+
+
+class Engine:
+    """Without `place`, nothing reads the weights in before they are used."""
+
+    def __init__(
+        self,
+        path: Path,
+        threads: int | None = None,
+        override_kv: Mapping[str, Any] | None = None,
+        cache_types: tuple[str, str] = ("i16", "i16"),
+        place: Callable[[ModelFile, Graph], ExpertPlacement] | None = None,
+    ) -> None:
+        self.overrides = checked_overrides({} if override_kv is None else override_kv)
+        self.file = ModelFile(path)
+        stored = self.file.metadata
+        self.metadata = Metadata(stored.typed | self.overrides)
+        self.config = Config(self.metadata)
+
+        # The graph gets the count that was trained. Any other count, overridden or stored, is a schedule.
+        count_key = self.config.full_key("expert_used_count")
+        trained_key = TRAINED_KEY if TRAINED_KEY in stored else count_key
+        trained = {count_key: stored[trained_key]} if trained_key in stored else {}
+        logits = assemble(Metadata(self.metadata.typed | trained), self.file.tensors)
+        self.graph, self.vocab_size = logits.graph, logits.size
+        self.context_length = min(self.config.integer("context_length", least=1), MAX_CONTEXT)
+        self._check_vocabulary()
+
+        #: The file's own routing, and that with overrides: what a schedule's ranges are laid over.
+        self.file_schedule = self._stored_schedule(count_key)
+        self.default_schedule = self.file_schedule
+        if count_key in self.overrides and self.graph.mixtures:
+            self.default_schedule = self._rules(self.file_schedule).make(self.metadata[count_key])
+        self.rules = self._rules(self.default_schedule)
+
+        layout, pool = CacheLayout(self.graph, *cache_types), workers(threads)
+        self.placement = place(self.file, self.graph) if place else ExpertPlacement()
+        self.runner = Runner(logits, layout, pool, self.placement)
+        # Whoever still runs steps holds the runner, so nothing is taken from under them.
+        weakref.finalize(self.runner, self.placement.close)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.metadata)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a schedule file says of its model. Every quantisation of a model has the same."""
+        return {
+            "name": str(self.metadata.get("general.name", self.file.path.stem)),
+            "architecture": self.config.architecture,
+            "block_count": self.config.layer_count,
+            "embedding_length": self.config.integer("embedding_length"),
+            "expert_count": max((mixture.experts for mixture in self.graph.mixtures.values()), default=0),
+            "vocab_size": self.vocab_size,
+        }
+
+    def context_size(self, ctx_size: int | None) -> int:
+        """None or 0 is the model's own length. The cache grows with use, so a large context costs nothing."""
+        if ctx_size is not None and (not hasattr(ctx_size, "__index__") or not 0 <= ctx_size <= MAX_CONTEXT):
+            raise InputError(f"the context size is {ctx_size!r:.40}; expected 1 to {MAX_CONTEXT}, or 0 for the model's")
+        return int(ctx_size or self.context_length)
+
+    def _rules(self, counts: Sequence[int]) -> ScheduleRules:
+        drafts = self.config.block_count - self.config.layer_count
+        return ScheduleRules(self.graph.mixtures, counts, drafts, self.identity)
+
+    def _stored_schedule(self, count_key: str) -> Schedule:
+        mixtures, stored = self.graph.mixtures, self.file.metadata
+        trained = [mixtures[layer].count if layer in mixtures else 0 for layer in range(self.config.layer_count)]
+        if not mixtures or TRAINED_KEY not in stored:
+            return Schedule(trained, model=self.identity)
+        try:
+            options = parse_document(str(stored[SCHEDULE_KEY]), SCHEDULE_KEY, {}) if SCHEDULE_KEY in stored else {}
+            return self._rules(trained).make(**options | {"expert_layers": stored.get(count_key, trained)})
+        except ScheduleError as error:
+            raise ModelError(f"the schedule in the file's metadata is damaged: {error}") from None
+
+    def _check_vocabulary(self) -> None:
+        tokens = self.metadata.get("tokenizer.ggml.tokens", ())
+        if isinstance(tokens, Sequence) and len(tokens) > self.vocab_size:
+            raise ModelError(
+                f"tokenizer.ggml.tokens has {len(tokens)} entries; token_embd.weight has {self.vocab_size} rows"
+            )

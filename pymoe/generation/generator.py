@@ -1,0 +1,146 @@
+"""From a request to jobs. Whatever can be refused is refused here, before any reply starts."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from pymoe.chat.constraints import Budgeted, Constraint
+from pymoe.chat.grammars import Grammars
+from pymoe.chat.template import ChatTemplate, Prompt
+from pymoe.engine.cache import Context
+from pymoe.engine.engine import Engine
+from pymoe.engine.step import Taps
+from pymoe.errors import ContextError, InputError
+from pymoe.generation.job import Job
+from pymoe.generation.prefixes import PrefixCache, default_cache_bytes
+from pymoe.generation.request import Messages, Request
+from pymoe.generation.sampler import Sampling
+from pymoe.generation.scheduler import Scheduler
+from pymoe.generation.stream import Stream, results
+from pymoe.generation.writers import Writer
+from pymoe.results import Completion
+from pymoe.schedules.schedule import Schedule
+
+Text = str | Iterable[int]
+SLOTS = 8
+
+
+class Generator:
+    """One model's loop, with its template and grammars. Any thread may use it."""
+
+    def __init__(
+        self, engine: Engine, slots: int | None = None, cache_bytes: int | None = None, template: str | None = None
+    ) -> None:
+        self.engine, self._template_source = engine, template
+        slots = min(SLOTS, engine.runner.batch_tokens // 2) if slots is None else slots
+        prefixes = PrefixCache(default_cache_bytes(engine) if cache_bytes is None else cache_bytes)
+        self.scheduler = Scheduler(engine.runner, prefixes, slots)
+        prefixes.max_entries = max(prefixes.max_entries, 8 * slots)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.engine.metadata, self.engine.tokenizer, self._template_source)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.engine.tokenizer)
+
+    def ids(self, text: Text, ctx_size: int, continues: bool = False) -> list[int]:
+        """Text that `continues` other tokens gets no BOS."""
+        if not isinstance(text, str):
+            return token_list(text)
+        self.engine.tokenizer.refuse_overlong(text, ctx_size)
+        return self.engine.tokenizer.encode(text, add_special=not continues, continues=continues)
+
+    def render(self, messages: Messages, request: Request, ctx_size: int | None, marked: bool = False) -> Prompt:
+        tools, continues = None if request.tool_choice == "none" else request.tools, request.continue_final_message
+        return self.template.render(
+            messages, tools, request.variables, ctx_size=ctx_size, continues=continues, marked=marked
+        )
+
+    def complete(self, prompts: Sequence[Text], request: Request, schedule: Schedule, ctx_size: int) -> list[Stream]:
+        """`request.n` streams for each prompt."""
+        return self._submit(self._completions(prompts, request, schedule, ctx_size))
+
+    def answer(self, chats: Sequence[Messages], request: Request, schedule: Schedule, ctx_size: int) -> list[Stream]:
+        """`request.n` streams for each conversation."""
+        (tools, is_required), schema, parallel = request.callable_tools(), request.schema, request.parallel_tool_calls
+        jobs: list[Job] = []
+        marked = self.engine.runner.storage.layout.forgets and bool(self.scheduler.prefixes.max_bytes)
+        constraints: dict[object, Constraint] = {}
+        for messages in chats:
+            prompt = self.render(messages, request, ctx_size, marked)
+            if (ending := (prompt.text[-32:], prompt.begun)) not in constraints:  # all that a grammar depends on
+                if is_required:
+                    is_named = isinstance(request.tool_choice, dict) and "function" in request.tool_choice
+                    constraints[ending] = self._grammars.required_call(prompt, tools, parallel and not is_named)
+                elif schema is not None:
+                    constraints[ending] = self._grammars.json(schema, prompt, tools, parallel)
+                else:
+                    constraints[ending] = self._grammars.optional_calls(prompt, tools, parallel)
+            constraint = constraints[ending]
+            if request.reasoning_budget is not None:
+                constraint = Budgeted(constraint, request.reasoning_budget, prompt, self.engine.tokenizer)
+            parsers = (self.template.reply_parser(prompt, tools, parallel) for _ in range(request.n))
+            writers = (Writer(self.engine.tokenizer, request.stop, parser) for parser in parsers)
+            jobs += self._jobs(request, prompt.ids, prompt.marks, schedule, ctx_size, constraint, writers)
+        return self._submit(jobs)
+
+    def resume(
+        self, context: Context, ids: list[int], request: Request, ctx_size: int, taps: Taps | None = None
+    ) -> Completion:
+        """Complete `ids` in a context that holds a shorter start of them. It ends with all but the last token."""
+        (job,) = self._completions([ids], replace(request, n=1), context.policy.schedule, ctx_size)
+        job.context, job.cached, job.taps, job.is_private = context, len(context), taps, True
+        return results(self._submit([job]))[0]
+
+    def _completions(self, prompts: Sequence[Text], request: Request, schedule: Schedule, ctx_size: int) -> list[Job]:
+        constraint = Constraint() if request.schema is None else self._grammars.json(request.schema)
+        jobs: list[Job] = []
+        for prompt in prompts:
+            writers = (Writer(self.engine.tokenizer, request.stop) for _ in range(request.n))
+            jobs += self._jobs(request, self.ids(prompt, ctx_size), (), schedule, ctx_size, constraint, writers)
+        return jobs
+
+    def _jobs(
+        self,
+        request: Request,
+        ids: list[int],
+        marks: tuple[int, ...],
+        schedule: Schedule,
+        ctx_size: int,
+        constraint: Constraint,
+        writers: Iterable[Writer],
+    ) -> Iterator[Job]:
+        """One for each writer. They take consecutive seeds."""
+        if not ids:
+            raise InputError("the prompt has no tokens")
+        if len(ids) > ctx_size:
+            raise ContextError(f"the prompt has {len(ids)} tokens, but the context holds {ctx_size}")
+        self.engine.runner.check_ids(ids)
+        most = min(ctx_size - len(ids), ctx_size if request.max_tokens is None else request.max_tokens)
+        tokenizer, sampling = self.engine.tokenizer, Sampling.from_file(self.engine.metadata, **request.sampling)
+        if (token := max(sampling.logit_bias, default=0)) >= len(tokenizer):
+            raise InputError(f"logit_bias names token {token}; expected ids from 0 to {len(tokenizer) - 1}")
+        bias = {**sampling.logit_bias, **dict.fromkeys(tokenizer.stop_ids if request.ignore_eos else (), -math.inf)}
+        for index, writer in enumerate(writers):
+            seed = None if sampling.seed is None or sampling.seed == -1 else sampling.seed % 2**64 + index
+            settings = replace(sampling, seed=seed, logit_bias=bias)
+            yield Job(request, ids, marks, most, schedule, settings, constraint, writer, tokenizer)
+
+    def _submit(self, jobs: list[Job]) -> list[Stream]:
+        streams = [Stream(job, self.scheduler) for job in jobs]
+        self.scheduler.submit(jobs)
+        return streams
+
+
+def token_list(ids: Iterable[int]) -> list[int]:
+    if not isinstance(ids, str | bytes):
+        try:
+            return [token.__index__() for token in (ids.tolist() if isinstance(ids, np.ndarray) else ids)]
+        except (TypeError, AttributeError):
+            pass
+    raise InputError(f"the token ids are {ids!r:.60}; expected a flat sequence of integers")

@@ -1,0 +1,132 @@
+"""What a caller may ask of a reply, besides its prompt."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from pymoe.chat.values import Tools, tool_schemas
+from pymoe.errors import InputError
+from pymoe.generation.sampler import Sampling
+
+Stops = str | Iterable[str] | None
+Messages = Sequence[Mapping[str, Any]]
+#: From the ids so far and float32 [vocabulary], which it may change, to the logits to sample from.
+LogitsHook = Callable[[list[int], np.ndarray], np.ndarray | None]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Values are shaped as in the OpenAI API. docs/python.md describes each."""
+
+    max_tokens: int | None = None
+    n: int = 1
+    stop: Stops = None
+    ignore_eos: bool = False
+    response_format: Mapping[str, Any] | None = None
+    logprobs: int | bool | None = None
+    top_logprobs: int = 0
+    score_from: int | None = None
+    logits_processor: LogitsHook | Sequence[LogitsHook] | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+
+    # For conversations alone.
+    tools: Tools | None = None
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    enable_thinking: bool | None = None
+    reasoning_effort: str | int | None = None
+    reasoning_budget: int | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], is_chat: bool) -> "Request":
+        """From keywords, the sampling settings among them. None counts as absent."""
+        own, settings = ([each.name for each in fields(kind) if each.name != "sampling"] for kind in (cls, Sampling))
+        own = own if is_chat else own[: own.index("tools")]
+        for name in options.keys() - {*own, *settings}:
+            raise InputError(
+                f"{name!r} is not a sampling setting or option; expected one of {', '.join(settings + own)}"
+            )
+        given = {name: value for name, value in options.items() if value is not None}
+        sampling = {name: given.pop(name) for name in settings if name in given}
+        if isinstance(given.get("stop"), Iterable) and not isinstance(given["stop"], str):
+            given["stop"] = list(given["stop"])  # each reply reads it
+        return cls(**given, sampling=sampling)
+
+    def __post_init__(self) -> None:
+        for name, least in (
+            ("max_tokens", 0),
+            ("n", 1),
+            ("logprobs", 0),
+            ("top_logprobs", 0),
+            ("score_from", 1),
+            ("reasoning_budget", 0),
+        ):
+            if (value := getattr(self, name)) is not None and (not hasattr(value, "__index__") or value < least):
+                raise InputError(f"{name} is {value!r:.40}; expected a count from {least} up")
+        if not all(map(callable, self.hooks)):
+            raise InputError(
+                f"logits_processor is {self.logits_processor!r:.60}; expected a function, or a list of them"
+            )
+
+    @property
+    def hooks(self) -> Sequence[LogitsHook]:
+        given: Any = self.logits_processor
+        return () if given is None else given if isinstance(given, list | tuple) else [given]
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens go with each log-probability; None if there are to be none."""
+        if self.logprobs is None or self.logprobs is False:
+            return None
+        return self.top_logprobs if self.logprobs is True else self.logprobs
+
+    @property
+    def schema(self) -> Any:
+        """What `response_format` holds the answer to, or None. Some clients put it outside `json_schema`."""
+        given = {"type": "text"} if self.response_format is None else self.response_format
+        kind = given.get("type") if isinstance(given, Mapping) else None
+        if kind not in ("text", "json_object", "json_schema"):
+            raise InputError(f"response_format is {given!r:.60}; expected the type text, json_object or json_schema")
+        holder = given.get("json_schema") or given
+        schema = holder.get("schema") if isinstance(holder, Mapping) else None
+        if schema is None and kind == "json_schema":
+            raise InputError("response_format.json_schema.schema is missing")
+        return None if kind == "text" else {"type": "object"} if schema is None else schema
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """For the chat template."""
+        given = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
+        if not isinstance(given, Mapping):
+            raise InputError(f"chat_template_kwargs is {given!r:.60}; expected a mapping")
+        for name in given.keys() & {"self", "messages", "tools"}:
+            raise InputError(f"chat_template_kwargs may not set {name}")
+        thinks = False if self.enable_thinking is None and self.reasoning_effort == "none" else self.enable_thinking
+        return {"enable_thinking": thinks, "reasoning_effort": self.reasoning_effort, **given}
+
+    def callable_tools(self) -> tuple[Tools | None, bool]:
+        """The tools that `tool_choice` lets the reply call, and whether it must."""
+        choice, offered = self.tool_choice, list(tool_schemas(self.tools))
+        match choice:
+            case "auto" | "none" | "required":
+                return None if choice == "none" else self.tools, choice == "required"
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}}:
+                names, is_required = list(tool_schemas(some)), mode == "required"
+            case {"function": {"name": str(name)}}:
+                names, is_required = [name], True
+            case _:
+                raise InputError(
+                    f'tool_choice is {choice!r:.60}; expected "auto", "none", "required", allowed_tools or '
+                    '{"type": "function", "function": {"name": ...}}'
+                )
+        for name in names:
+            if name not in offered:
+                raise InputError(
+                    f"the required tool is {name!r:.80}; "
+                    + (f"expected one of {', '.join(offered)}" if offered else "no tools were offered")
+                )
+        return [tool for tool in self.tools or () if tool.get("function", tool)["name"] in names], is_required

@@ -1,0 +1,247 @@
+"""Choosing the next token from logits, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from pymoe.errors import InputError, ModelError
+
+_NOT_NUMBERS = "the model gave logits that are not numbers; its file may be damaged"
+_HUGE = 1e30  # leaves room to add in float32
+# The type of each setting, its least and greatest value, and those in words.
+_LIMITS: dict[str, tuple[type, float, float, str]] = {
+    "temperature": (Real, 0, _HUGE, "a number from 0 up"),
+    "top_k": (Integral, -math.inf, math.inf, "an integer"),
+    "top_p": (Real, 0, 1, "a number from 0 to 1"),
+    "min_p": (Real, 0, 1, "a number from 0 to 1"),
+    "repeat_penalty": (Real, 1e-6, 1e6, "a number from 1e-6 to 1e6"),
+    "repeat_last_n": (Integral, -1, 2**31, "a count of tokens, or -1 for all"),
+    "presence_penalty": (Real, -1e6, 1e6, "a number from -1e6 to 1e6"),
+    "frequency_penalty": (Real, -1e6, 1e6, "a number from -1e6 to 1e6"),
+    "seed": (Integral, -math.inf, math.inf, "an integer"),
+}
+_FILE_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repeat_penalty": "general.sampling.penalty_repeat",
+    "repeat_last_n": "general.sampling.penalty_last_n",
+}
+# `_largest` folds the logits into this many rows: enough to shrink its partition, few enough to gather k columns.
+_FOLD = 32
+_BLOCK = 512  # about the square root of a large vocabulary, which makes the two running sums equally short
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to sample. Temperature 0 is greedy, `top_k` 0 or less is off, and a seed of None or -1 is random.
+
+    The three penalties count the last `repeat_last_n` tokens, the prompt's included. `logit_bias` maps token ids to
+    amounts that are added to their logits; minus infinity bans a token.
+    """
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (kind, _, _, expected) in _LIMITS.items():
+            value = getattr(self, name)
+            if name == "seed" and value is None:
+                continue
+            if not _fits(name, value):
+                raise InputError(f"{name} is {value!r:.40}; expected {expected}")
+            object.__setattr__(self, name, int(value) if kind is Integral else float(value))
+        object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+
+    @classmethod
+    def from_file(cls, metadata: Mapping[str, Any], **given: Any) -> Sampling:
+        """The settings given, with the file's recommendations, or else the defaults, for those absent or None."""
+        # A recommendation that cannot be followed is no reason to refuse the model.
+        settings = {name: metadata[key] for name, key in _FILE_KEYS.items() if _fits(name, metadata.get(key))}
+        settings |= {name: value for name, value in given.items() if value is not None}
+        suppressed = np.ravel(metadata.get("tokenizer.ggml.suppress_tokens", ())).tolist()
+        count = len(metadata.get("tokenizer.ggml.tokens", ())) if suppressed else 0
+        banned = {token: -math.inf for token in suppressed if isinstance(token, int) and 0 <= token < count}
+        settings["logit_bias"] = _checked_bias(settings.get("logit_bias")) | banned
+        return cls(**settings)
+
+
+class Sampler:
+    """The sampling state of one sequence: its random stream and the tokens that penalties count."""
+
+    def __init__(self, sampling: Sampling, prompt_ids: Iterable[int] = ()) -> None:
+        self.sampling = sampling
+        self._random = random.Random(None if sampling.seed in (None, -1) else sampling.seed)
+        self._bias_ids = np.array(list(sampling.logit_bias), np.int64)
+        self._bias = np.array(list(sampling.logit_bias.values()), np.float32)
+        penalises = sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        window = sampling.repeat_last_n if penalises else 0
+        self._recent = deque(map(int, prompt_ids), maxlen=None if window < 0 else window)
+        self._counts = Counter(self._recent)
+
+    def sample(
+        self, logits: np.ndarray, allowed: np.ndarray | None = None, admits: Callable[[int], bool] | None = None
+    ) -> int:
+        """Draws a token from `logits` [vocab], which stay as they are, among those true in `allowed` [vocab].
+
+        One that `admits` refuses is struck out, and another is drawn.
+        """
+        scores = self._adjusted(np.asarray(logits, np.float32), allowed)
+        while True:
+            token = int(scores.argmax())
+            best = float(scores[token])
+            if math.isnan(best):
+                raise ModelError(_NOT_NUMBERS)
+            if best == -math.inf:
+                raise InputError("no token can be sampled: the grammar and logit_bias together rule out all of them")
+            if self.sampling.temperature > 0 and best < math.inf:
+                token = self._draw(scores, best)
+            if not admits or admits(token):
+                self._record(token)
+                return token
+            scores = np.where(np.arange(scores.size) == token, np.float32(-np.inf), scores)
+
+    def _adjusted(self, logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        if allowed is None and not self._counts and not self._bias.size:
+            return logits
+        scores = logits.copy()
+        if self._bias.size:
+            if (token := self._bias_ids.max()) >= scores.size:
+                raise InputError(f"logit_bias names token {token}; expected ids from 0 to {scores.size - 1}")
+            scores[self._bias_ids] += self._bias
+        if self._counts:
+            s = self.sampling
+            ids = np.fromiter(self._counts, np.intp, len(self._counts))
+            counts = np.fromiter(self._counts.values(), np.float32, ids.size)
+            seen = scores[ids]
+            seen = np.where(seen > 0, seen / s.repeat_penalty, seen * s.repeat_penalty)
+            scores[ids] = seen - counts * s.frequency_penalty - s.presence_penalty
+        if allowed is not None:
+            # A model's head may be padded past its vocabulary, and so past the mask.
+            scores[allowed.size :] = -np.inf
+            np.putmask(scores[: allowed.size], ~allowed[: scores.size], -np.inf)
+        return scores
+
+    def _draw(self, scores: np.ndarray, best: float) -> int:
+        s = self.sampling
+        ids = _largest(scores, s.top_k) if 0 < s.top_k < scores.size else None
+        gaps = (scores if ids is None else scores[ids]) - np.float32(best)
+        if s.top_p < 1 or s.min_p > 0:
+            kept = _likeliest(gaps, s.top_p, s.min_p)
+            ids, gaps = kept if ids is None else ids[kept], gaps[kept]
+        with np.errstate(over="ignore"):  # a gap that overflows has no weight anyway
+            gaps *= np.float32(1 / max(s.temperature, 1 / _HUGE))
+        index = _quantile_index(np.exp(gaps, out=gaps), self._random.random())
+        return int(index if ids is None else ids[index])
+
+    def _record(self, token: int) -> None:
+        if self._recent.maxlen == 0:
+            return
+        if len(self._recent) == self._recent.maxlen:
+            oldest = self._recent.popleft()
+            self._counts[oldest] -= 1
+            if not self._counts[oldest]:
+                del self._counts[oldest]
+        self._recent.append(token)
+        self._counts[token] += 1
+
+
+def log_odds(logits: np.ndarray, token: int, alternatives: int) -> tuple[float, list[tuple[int, float]]]:
+    """The token's log-probability, and the likeliest tokens with theirs, best first."""
+    best = logits.max()
+    if not np.isfinite(best):
+        raise ModelError(_NOT_NUMBERS)
+    log_total = float(best) + float(np.log(np.exp(logits - best).sum()))
+    ids = _largest(logits, alternatives) if alternatives else np.zeros(0, int)
+    likeliest = ids[np.argsort(-logits[ids], kind="stable")].tolist()
+    return float(logits[token]) - log_total, [(id, float(logits[id]) - log_total) for id in likeliest]
+
+
+def _likeliest(gaps: np.ndarray, top_p: float, min_p: float) -> np.ndarray:
+    """The indices that top-p and min-p keep, of scores whose best is 0. Only those above a floor are sorted."""
+    floor = math.log(min_p) if min_p else -_HUGE
+    if top_p == 1:
+        return np.flatnonzero(gaps >= floor)
+    total = float(np.exp(gaps).sum())
+    # All the tokens below this weight together hold less than top-p leaves out.
+    negligible = math.log((1 - top_p) * total / gaps.size) - 1e-3
+    kept = np.flatnonzero(gaps >= max(floor, negligible))
+    mass = np.cumsum(np.sort(np.exp(gaps[kept]))[::-1], dtype=np.float64)
+    return kept[_largest(gaps[kept], int(mass.searchsorted(top_p * total)) + 1)]
+
+
+def _quantile_index(weights: np.ndarray, share: float) -> int:
+    """Where the running sum of `weights` passes `share` of their total. Running sums are slow, so blocks go first."""
+    start = 0
+    if weights.size > _BLOCK:
+        sums = np.add.reduceat(weights, np.arange(0, weights.size, _BLOCK)).astype(np.float64)
+        mass = np.cumsum(sums)
+        block = int(mass.searchsorted(share * mass[-1], side="right"))
+        share = min(max(1 - (mass[block] - share * mass[-1]) / sums[block], 0), 1 - 1e-12)
+        start = block * _BLOCK
+    mass = np.cumsum(weights[start : start + _BLOCK], dtype=np.float64)
+    return start + int(mass.searchsorted(share * mass[-1], side="right"))
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the `count` largest values, in ascending order. Ties go to the lowest index."""
+    if count >= values.size:
+        return np.arange(values.size)
+    columns = values.size // _FOLD
+    if count * 8 > columns:
+        return _largest_by_partition(values, count)
+    # One pass finds each column's maximum. The largest values lie in the columns with the largest maxima.
+    maxima = values[: _FOLD * columns].reshape(_FOLD, columns).max(axis=0)
+    threshold = max(np.partition(maxima, -count)[-count], np.finfo(np.float32).min)
+    chosen = (np.arange(0, _FOLD * columns, columns)[:, None] + np.flatnonzero(maxima >= threshold)).ravel()
+    chosen = np.concatenate([chosen, np.arange(_FOLD * columns, values.size)])
+    return chosen[_largest_by_partition(values[chosen], min(count, chosen.size))]
+
+
+def _largest_by_partition(values: np.ndarray, count: int) -> np.ndarray:
+    threshold = np.partition(values, -count)[-count]
+    indices = np.flatnonzero(values >= threshold)
+    if indices.size > count:
+        indices = np.delete(indices, np.flatnonzero(values[indices] == threshold)[count - indices.size :])
+    return indices
+
+
+def _fits(name: str, value: Any) -> bool:
+    kind, least, greatest, _ = _LIMITS[name]
+    if isinstance(value, bool) or not isinstance(value, kind):
+        return False
+    number: Any = value
+    return bool(least <= number <= greatest)
+
+
+def _checked_bias(bias: Any) -> dict[int, float]:
+    """`bias` with integer keys; JSON can only give them as strings."""
+    if bias is None:
+        return {}
+    if not isinstance(bias, Mapping):
+        raise InputError(f"logit_bias is of type {type(bias).__name__}; expected a mapping from token ids to numbers")
+    checked = {}
+    for token, amount in bias.items():
+        if not (str(token).isdecimal() and len(str(token)) < 12):
+            raise InputError(f"logit_bias has the key {token!r:.40}; expected a token id")
+        if not isinstance(amount, (int, float, np.number)) or not (amount == -math.inf or -_HUGE <= amount <= _HUGE):
+            raise InputError(f"logit_bias of token {token} is {amount!r:.40}; expected a number")
+        checked[int(token)] = float(amount)
+    return checked

@@ -1,0 +1,225 @@
+"""The border to the C runtime. Addresses arrive as integers: callers keep what they point at alive."""
+
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport int32_t, uint8_t, uintptr_t
+from posix.unistd cimport getpid
+
+from pymoe.kernels._kernels cimport Kernels
+from pymoe.kernels._plan cimport *
+
+SPAN, HEAD_LIMIT, ROOM_HEAD, BLOCK_BYTES = PM_SPAN, PM_HEAD_LIMIT, PM_ROOM_HEAD, sizeof(pm_block)
+JOURNAL = PM_JOURNAL
+
+# Python gets this as an enumeration, with the values that C gives it.
+cdef extern from "run.h":
+    cpdef enum Kind "pm_op_kind":
+        EMBED "PM_EMBED", NORM "PM_NORM", ADD "PM_ADD", MULTIPLY "PM_MULTIPLY", SCALE "PM_SCALE", APPLY "PM_APPLY"
+        JOIN "PM_JOIN", QUANTIZE "PM_QUANTIZE", ANGLES "PM_ANGLES", ROPE "PM_ROPE", TEMPERATURE "PM_TEMPERATURE"
+        ROUTE "PM_ROUTE", STORE "PM_STORE", MATMUL "PM_MATMUL", GLU "PM_GLU", DOWN "PM_DOWN", ATTEND "PM_ATTEND"
+        CONV "PM_CONV", SCAN "PM_SCAN", CONSTANT "PM_GIVEN", INPUT "PM_INPUT"
+
+cdef extern from "run.h":
+    enum:
+        PM_CONSTANT, PM_ARENA, PM_LOCAL, PM_OUTPUT, PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP
+        PM_SWIGLU, PM_GEGLU, PM_SHIFTED_GLU, PM_SQUARED_RELU, PM_CACHE_I16, PM_CACHE_F16, PM_CACHE_Q8_0, PM_CACHE_KEYS
+
+cdef dict SPACES = {"constant": PM_CONSTANT, "arena": PM_ARENA, "local": PM_LOCAL, "output": PM_OUTPUT}
+cdef dict FUNCTIONS = {"silu": PM_SILU, "gelu": PM_GELU, "sigmoid": PM_SIGMOID, "softplus": PM_SOFTPLUS, "exp": PM_EXP}
+cdef dict ACTIVATIONS = {
+    "swiglu": PM_SWIGLU, "geglu": PM_GEGLU, "shifted_glu": PM_SHIFTED_GLU, "squared_relu": PM_SQUARED_RELU}
+cdef dict CACHE_TYPES = {"i16": PM_CACHE_I16, "f16": PM_CACHE_F16, "q8_0": PM_CACHE_Q8_0, "keys": PM_CACHE_KEYS}
+
+
+cdef void *allocate(size_t count, size_t size) except NULL:
+    cdef void *memory = PyMem_Calloc(count + 1, size)
+    if not memory:
+        raise MemoryError()
+    return memory
+
+
+cdef pm_cache_shape cache_shape(tuple shape):
+    return pm_cache_shape(shape[0], shape[1], CACHE_TYPES[shape[2]], CACHE_TYPES[shape[3]])
+
+
+cdef pm_value value_at(place):
+    return pm_value(place[1], place[2], place[3], SPACES[place[0]])
+
+
+def span_bytes(tuple shape):
+    cdef pm_cache_shape converted = cache_shape(shape)
+    return pm_span_bytes(&converted)
+
+
+def state_stride(int value_width):
+    return pm_state_stride(value_width)
+
+
+cdef class Op:
+    cdef pm_op op
+
+    def __cinit__(self, Kind kind, dict options, list matrices, int layer, int heads, int width, int slots, bint tail):
+        self.op.kind, self.op.tail, self.op.layer = kind, tail, layer
+        self.op.heads, self.op.width, self.op.slots = heads, width, slots
+        cdef uintptr_t slices, scales, bias
+        for index, (slices, scales, bias, stride, format, count, rows, columns) in enumerate(matrices[:2]):
+            self.op.matrices[index] = pm_matrix(
+                <const uint8_t *const *>slices, <float *>scales, <float *>bias, stride, format, count, rows, columns)
+        if kind == NORM:
+            self.op.norm = options
+        elif kind == JOIN:
+            self.op.join.first_width = options["first_width"]
+        elif kind == APPLY:
+            self.op.apply.function = FUNCTIONS[options["function"]]
+        elif kind in (ANGLES, ROPE):
+            self.op.rope = options
+        elif kind == TEMPERATURE:
+            self.op.temperature = options
+        elif kind == MATMUL:
+            self.op.matmul.cap = options["cap"]
+        elif kind in (GLU, DOWN):
+            self.op.expert = {**options, "activation": ACTIVATIONS[options["activation"]]}
+        elif kind == ROUTE:
+            self.op.route = options
+        elif kind in (STORE, ATTEND):
+            self.op.cache = {**options, "shape": cache_shape(options["shape"])}
+        elif kind in (CONV, SCAN):
+            self.op.state = options
+
+    def workspace_bytes(self, int capacity):
+        return pm_op_workspace(&self.op, capacity)
+
+    def scratch_bytes(self):
+        return pm_op_scratch(&self.op)
+
+    def place(self, list operands, out, size_t workspace):
+        for index, place in enumerate(operands[:PM_OPERANDS]):
+            self.op.operands[index] = value_at(place)
+        self.op.out, self.op.workspace = value_at(out), workspace
+
+
+# A step's arrays of one number for each token.
+cdef enum:
+    ID, POSITION, OWNER, EVERYONE, WANTED, OUTPUT_ROW, COLUMNS
+
+
+cdef class Step:
+    cdef pm_step step
+    cdef int32_t *numbers
+    cdef pm_sequence *sequences
+
+    def __cinit__(self, runs, int page_groups, uintptr_t output, uintptr_t forced):
+        cdef int tokens = 0, token = 0, owner, start, wanted, count, index
+        cdef uintptr_t policies, pages, before, after
+        for run in runs:
+            tokens += len(run[0])
+        self.numbers = <int32_t *>allocate(COLUMNS * <size_t>tokens, sizeof(int32_t))
+        self.sequences = <pm_sequence *>allocate(len(runs), sizeof(pm_sequence))
+        cdef int32_t *column[COLUMNS]
+        for index in range(COLUMNS):
+            column[index] = self.numbers + index * <size_t>tokens
+        self.step = pm_step(tokens, 0, page_groups, column[ID], column[POSITION], column[OWNER], column[EVERYONE],
+                            column[WANTED], column[OUTPUT_ROW], self.sequences, <int32_t *>forced, <float *>output,
+                            False)
+        for owner, (ids, start, wanted, policies, pages, before, after, replayed, tentative) in enumerate(runs):
+            self.sequences[owner] = pm_sequence(
+                <pm_policy *>policies, <uint8_t *const *>pages, <char *>before, <char *>after, replayed, tentative)
+            count = len(ids)
+            for index in range(count):
+                column[ID][token], column[POSITION][token], column[OWNER][token] = ids[index], start + index, owner
+                column[EVERYONE][token], column[OUTPUT_ROW][token] = token, -1
+                if index >= count - wanted:
+                    column[WANTED][self.step.wanted_count], column[OUTPUT_ROW][token] = token, self.step.wanted_count
+                    self.step.wanted_count += 1
+                token += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.numbers)
+        PyMem_Free(self.sequences)
+
+    def address(self):
+        return <uintptr_t>&self.step
+
+
+cdef class Pool:
+    cdef pm_pool *pool
+    cdef int process
+    cdef readonly int threads
+
+    def __cinit__(self, int threads, int cores):
+        self.threads, self.process = threads, getpid()
+        self.pool = pm_pool_create(threads, cores)
+        if not self.pool:
+            raise MemoryError(f"cannot start {threads} threads")
+
+    def handles(self):
+        return [pm_pool_handle(self.pool, thread) for thread in range(1, self.threads)]
+
+    def __dealloc__(self):
+        # A forked child has a copy of the pool but none of its threads.
+        if self.pool and self.process == getpid():
+            pm_pool_destroy(self.pool)
+
+
+cdef class Program:
+    cdef pm_program program
+    cdef Kernels kernels
+    cdef int stage_count
+
+    def __cinit__(self, Kernels kernels, list stages, uintptr_t arena, uintptr_t rooms, size_t room_bytes,
+                  size_t local_bytes, int threads):
+        self.kernels, self.stage_count = kernels, len(stages)
+        self.program = pm_program(
+            &kernels.table, NULL, NULL, NULL, <char *>arena, <char *>rooms, room_bytes, local_bytes, threads)
+        cdef size_t count = sum([len(stage) for stage in stages])
+        cdef pm_op *ops = <pm_op *>allocate(count, sizeof(pm_op))
+        self.program.ops = ops
+        self.program.item_ends = <int *>allocate(count, sizeof(int))
+        self.program.stages = <pm_stage *>allocate(len(stages), sizeof(pm_stage))
+        cdef Op op
+        count = 0
+        for index, stage in enumerate(stages):
+            self.program.stages[index] = pm_stage(count, len(stage), 0, 0, 0)
+            for op in stage:
+                ops[count] = op.op
+                count += 1
+
+    def __dealloc__(self):
+        PyMem_Free(<void *>self.program.ops)
+        PyMem_Free(self.program.item_ends)
+        PyMem_Free(self.program.stages)
+
+    def address(self):
+        return <uintptr_t>&self.program
+
+    def run(self, Pool pool not None, Step step not None, int start, int stop, bint keep_sums):
+        if pool.threads != self.program.threads or not 0 <= start <= stop <= self.stage_count:
+            raise ValueError("the pool or the stages are not this program's")
+        cdef pm_progress progress
+        step.step.keep_sums = keep_sums
+        with nogil:
+            progress = pm_run(&self.program, pool.pool, &step.step, start, stop)
+        return progress.stage, None if progress.bad_router == PM_NO_LAYER else progress.bad_router
+
+    def take_timings(self):
+        cdef pm_stage *stage
+        timings = []
+        for index in range(self.stage_count):
+            stage = self.program.stages + <int>index
+            timings.append((stage.nanoseconds, stage.serial_nanoseconds, stage.barriers))
+            stage.nanoseconds = stage.serial_nanoseconds = stage.barriers = 0
+        return timings
+
+
+def fill_memory(Pool pool not None, uint8_t[::1] memory not None):
+    """Write ones to the whole megabytes of `memory`."""
+    cdef uint8_t *start = &memory[0]
+    with nogil:
+        pm_fill_memory(pool.pool, start, memory.shape[0] // PM_READ_ITEM_BYTES)
+
+
+def read_memory(Pool pool not None, const uint8_t[::1] memory not None, int streams, int ahead):
+    """Read the whole megabytes of `memory`, and return the sum of each cache line's first byte."""
+    cdef const uint8_t *start = &memory[0]
+    with nogil:
+        total = pm_read_memory(pool.pool, start, memory.shape[0] // PM_READ_ITEM_BYTES, streams, ahead)
+    return total

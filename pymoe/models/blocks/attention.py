@@ -1,0 +1,54 @@
+"""Attention with a key and a value for each group of heads."""
+
+from pymoe.errors import ModelError
+from pymoe.graph.functions import EVERYTHING, Rope, Window, attend, matmul, remember
+from pymoe.graph.values import Value
+from pymoe.models.blocks.network import Layer
+
+
+def projections(layer: Layer, x: Value, *sizes: int, wanted: int = 3) -> list[Value]:
+    """The first `wanted` of queries, keys and values, from three matrices or a fused one."""
+    rows = dict(zip(("attn_q", "attn_k", "attn_v"), sizes, strict=True))
+    if "attn_qkv" in layer:
+        matrices = layer.fused("attn_qkv", rows, x.size)[:wanted]
+        return [matmul(matrix, x).named(name) for name, matrix in zip(rows, matrices, strict=False)]
+    return [layer.linear(name, x, rows[name]) for name in list(rows)[:wanted]]
+
+
+def project(layer: Layer, x: Value, query_width: int | None = None) -> tuple[Value, Value, Value]:
+    """Queries, keys and values as heads."""
+    heads, kv_heads, width = layer.heads, layer.kv_heads, layer.head_width
+    if not kv_heads or heads % kv_heads:
+        key = layer.config.full_key("attention.head_count_kv")
+        raise ModelError(f"{key} is {kv_heads} for layer {layer.index}; expected a divisor of its {heads} heads")
+    value_width = layer.config.integer("attention.value_length", width, least=1)
+    q, k, v = projections(layer, x, heads * (query_width or width), kv_heads * width, kv_heads * value_width)
+    return q.heads(heads), k.heads(kv_heads), v.heads(kv_heads)
+
+
+def normalized(layer: Layer, q: Value, k: Value) -> tuple[Value, Value]:
+    return layer.norm("attn_q_norm", q), layer.norm("attn_k_norm", k)
+
+
+def mix(layer: Layer, q: Value, k: Value, v: Value, window: Window = EVERYTHING, scale: float = 0) -> Value:
+    """Each head's weighted values. The scale is 1 / sqrt(head width) unless given."""
+    sinks = layer.optional("attn_sinks", q.head_count)
+    return attend(q, remember(k, v, window), scale or q.width**-0.5, sinks).named("attn_heads")
+
+
+def merge(layer: Layer, heads: Value) -> Value:
+    return layer.linear("attn_output", heads, layer.network.width)
+
+
+def attention(layer: Layer, x: Value, rope: Rope | None, window: Window = EVERYTHING, scale: float = 0) -> Value:
+    """The standard block. Queries and keys are normalised head by head if the file has weights for that."""
+    q, k, v = project(layer, x)
+    if "attn_q_norm" in layer:
+        q, k = normalized(layer, q, k)
+    if rope:
+        q, k = rope(q), rope(k)
+    return merge(layer, mix(layer, q, k, v, window, scale))
+
+
+def sliding(layer: Layer) -> Window:
+    return Window(layer.config.integer("attention.sliding_window", least=1))

@@ -1,0 +1,66 @@
+"""RoPE's frequencies, from the file's keys."""
+
+import math
+
+import numpy as np
+
+from pymoe.errors import ModelError
+from pymoe.files.config import Config
+from pymoe.graph.functions import Rope
+from pymoe.models.blocks.network import Layer
+
+
+def rotary(layer: Layer, *, adjacent: bool, local: bool = False, divided: bool = True, truncate: bool = True) -> Rope:
+    """`local` layers prefer keys that end in "_swa". `divided` applies `rope_freqs`; `truncate` is YaRN's default."""
+    config = layer.config
+
+    def key(name: str) -> str:
+        return f"{name}_swa" if local and f"{name}_swa" in config else name
+
+    head = config.integer(key("attention.key_length"), layer.head_width, most=1 << 16)
+    width = config.integer(key("rope.dimension_count"), head, most=min(head, 1 << 16))
+    theta = _positive(config, key("rope.freq_base"), 10000)
+    frequencies = theta ** (-2 * np.arange(width // 2) / max(width, 1))
+    if divided and "rope_freqs" in layer.network:
+        divisors = layer.network.vector("rope_freqs", width // 2)
+        if not np.all(divisors > 0):
+            raise ModelError("rope_freqs.weight holds a value that is not positive")
+        frequencies = frequencies / divisors
+
+    kind, factor, magnitude = config.text("rope.scaling.type", "linear"), scaling_factor(config), 1.0
+    if kind == "linear":
+        frequencies = frequencies / factor
+    elif kind == "yarn":
+        slowed = _yarn_ramp(config, width, theta, truncate)
+        frequencies = frequencies * (1 - slowed + slowed / factor)
+        magnitude = config.real("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        magnitude *= config.real("rope.scaling.attn_factor", 1)
+    elif kind != "none":
+        raise ModelError(f"{config.full_key('rope.scaling.type')} is {kind!r}; expected none, linear or yarn")
+    return Rope(tuple(frequencies.tolist()), adjacent, magnitude)
+
+
+def scaling_factor(config: Config) -> float:
+    key = "rope.scaling.factor" if "rope.scaling.factor" in config else "rope.scale_linear"
+    return _positive(config, key, 1) if config.real(key, 0) else 1
+
+
+def _yarn_ramp(config: Config, width: int, theta: float, truncate: bool) -> np.ndarray:
+    """For each pair: 0 if it keeps its frequency, up to 1 if it is slowed by the whole factor."""
+    original = config.integer("rope.scaling.original_context_length", 0) or config.integer("context_length", least=1)
+
+    def pair_that_turns(times: float) -> float:
+        return width * math.log(original / (2 * math.pi * times)) / (2 * math.log(theta) or 1e-9)
+
+    low: float = pair_that_turns(_positive(config, "rope.scaling.yarn_beta_fast", 32))
+    high: float = pair_that_turns(_positive(config, "rope.scaling.yarn_beta_slow", 1))
+    if config.flag("rope.scaling.yarn_truncate", truncate):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return np.clip((np.arange(width // 2) - low) / max(high - low, 0.001), 0, 1)
+
+
+def _positive(config: Config, key: str, default: float) -> float:
+    if (value := config.real(key, default)) < 1e-9:
+        raise ModelError(f"{config.full_key(key)} is {value}; expected a positive number")
+    return value

@@ -1,0 +1,61 @@
+"""What rank 0 tells the other ranks, and what they tell it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymoe._version import __version__
+from pymoe.engine.engine import Engine
+from pymoe.ops import isa
+from pymoe.schedules.schedule import Schedule
+
+
+class Open(NamedTuple):
+    """Open the model once more. The answer is its `traits`, or the text of an error."""
+
+    model: int
+    threads: int | None
+    override_kv: Mapping[str, Any] | None
+    cache_types: tuple[str, str]
+
+
+class Append(NamedTuple):
+    """One piece of a step. A context gets a new number in every step, so a number stands for a fixed content."""
+
+    #: The context that this one was forked from or goes on from, or the schedule of a new one.
+    origin: int | Schedule
+    #: How many of the origin's tokens it keeps.
+    length: int
+    number: int
+    ids: Sequence[int]
+    wanted: int
+    forced: Mapping[int, np.ndarray] | None
+    tentative: int
+
+
+class Step(NamedTuple):
+    model: int
+    pieces: list[Append]
+    #: The names and the routing flag of the taps, which decide for which tokens the last layer runs.
+    taps: tuple[Sequence[str], bool] | None
+
+
+class Order(NamedTuple):
+    """With no task, the job is over. `dropped` numbers the models and contexts that no later order will name."""
+
+    task: Open | Step | None
+    dropped: set[int]
+
+
+def traits(engine: Engine) -> dict[str, str]:
+    """Ranks route alike only if they agree in all of these, since each works out the routing for itself."""
+    prefix = f"{engine.config.architecture}."
+    keys = [(key, np.asarray(value).tolist()) for key, value in engine.metadata.items() if key.startswith(prefix)]
+    return {
+        "version of pymoe": __version__,
+        "weights": engine.file.fingerprint[:12],
+        "metadata": hashlib.sha256(repr(sorted(keys)).encode()).hexdigest()[:12],
+        "instruction set (PYMOE_ISA chooses it)": isa(),
+    }

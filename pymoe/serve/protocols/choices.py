@@ -1,0 +1,92 @@
+"""What OpenAI's two older protocols share: numbered choices in an envelope, with usage and timings."""
+
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AliasChoices, Field
+
+from pymoe import Event
+from pymoe.serve.answer import Answer, Json, new_id
+from pymoe.serve.bodies import MAX_CHOICES, Body, GenerationBody, Stop, Stops
+from pymoe.serve.service import Service
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class ChoicesBody(GenerationBody):
+    max_tokens: Annotated[
+        int | None, Field(ge=-1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"))
+    ] = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Stop | Stops | None = None
+    ignore_eos: bool | None = None
+    stream_options: StreamOptions = StreamOptions()
+    response_format: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | None = None
+
+    def options(self) -> Json:
+        format = (
+            self.response_format if self.json_schema is None else {"type": "json_schema", "schema": self.json_schema}
+        )
+        return self.named("max_tokens", "n", "stop", "ignore_eos") | {"response_format": format}
+
+
+class Choices(Answer):
+    names_events = False
+    #: What its ids begin with, and the `object` of a whole response and of a chunk.
+    names: ClassVar[tuple[str, str, str]]
+
+    def __init__(self, service: Service, body: ChoicesBody) -> None:
+        super().__init__(service, body)
+        prefix, whole, chunk = self.names
+        kind = chunk if body.stream else whole
+        self._envelope = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": service.name}
+        self._begun: set[int] = set()
+        self._ended = 0
+
+    def pieces(self, index: int, event: Event, is_first: bool) -> Iterator[Json]:
+        """A choice's, for one event. Only the last of all has the finish reason."""
+        raise NotImplementedError
+
+    def choice(self, index: int) -> Json:
+        raise NotImplementedError
+
+    def chunks(self, index: int, event: Event) -> Iterator[Json]:
+        self._ended += bool(event.finish_reason)
+        is_over = self._ended == len(self.streams)
+        for piece in self.pieces(index, event, index not in self._begun):
+            summary = self._summary() if is_over and piece["finish_reason"] else {}
+            yield self._envelope | {"choices": [{"index": index} | piece]} | summary
+        self._begun.add(index)
+        if is_over and self.body.stream_options.include_usage:
+            yield self._envelope | {"choices": [], "usage": self._usage()}
+
+    def whole(self) -> Json:
+        choices = ({"index": index} | self.choice(index) for index in range(len(self.streams)))
+        return self._envelope | {"choices": choices, "usage": self._usage()} | self._summary()
+
+    def _usage(self) -> Json:
+        usages = [stream.result().usage for stream in self.streams]
+        prompt = sum(usage.prompt_tokens for usage in usages[:: self.body.n])
+        completion = sum(usage.completion_tokens for usage in usages)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages[:: self.body.n])},
+        }
+
+    def _summary(self) -> Json:
+        """The timings are the first choice's, under llama.cpp's names."""
+        result = self.streams[0].result()
+        timings = {
+            "cache_n": result.usage.cached_tokens,
+            "prompt_n": result.usage.prompt_tokens - result.usage.cached_tokens,
+            "prompt_per_second": round(result.timings.prompt_per_second, 2),
+            "predicted_n": result.usage.completion_tokens,
+            "predicted_per_second": round(result.timings.decode_per_second, 2),
+        }
+        return {"expert_layers": list(self.streams[0].schedule), "timings": timings}

@@ -1,0 +1,211 @@
+import copy
+from datetime import date
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reply_cases import ARGUMENTS, OBJECT, TIDE, TOOLS
+from vocabularies import byte_level
+
+from pymoe.chat import sandbox
+from pymoe.chat.template import _MARK, ChatTemplate
+from pymoe.errors import InputError, ModelError
+from pymoe.results import Reply
+from pymoe.text.tokenizer import Tokenizer
+
+CONTROLS = ["<s>", "<|im_start|>", "<|im_end|>", "<|head|>", "<|over|>"]
+BOS, START, END = 256, 257, 258
+TOKENIZER = Tokenizer(byte_level(CONTROLS, ["<think>"], bos_token_id=BOS, add_bos_token=True, eos_token_id=260))
+HELLO = [{"role": "user", "content": "Hello"}]
+CALL = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": ARGUMENTS}}
+CALLED = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [CALL]}]
+EACH = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+
+
+def render(source, messages=HELLO, tools=None, **variables):
+    return ChatTemplate({}, TOKENIZER, source).render(messages, tools, variables)
+
+
+def test_a_file_without_a_template_gets_chatml():
+    prompt = render(None)
+    assert prompt.text == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    assert prompt.ids == TOKENIZER.encode(prompt.text)
+
+
+def test_the_tool_use_template_serves_conversations_with_tools():
+    template = ChatTemplate({"tokenizer.chat_template": "a", "tokenizer.chat_template.tool_use": "b"}, TOKENIZER)
+    assert (template.render(HELLO).text, template.render(HELLO, TOOLS).text) == ("a", "b")
+
+
+def test_there_is_exactly_one_bos():
+    assert render("{{ bos_token }}a").ids == render("a").ids == [BOS, 97]
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*CONTROLS, "<|im_", "end|>", "<", "é ", _MARK])).map("".join))
+def test_a_control_token_in_a_message_stays_text(content):
+    prompt = render(None, [{"role": "user", "content": content}], add_generation_prompt=False)
+    assert prompt.ids == [BOS, START, *f"user\n{content}".encode(), END, 10]
+    assert prompt.text == f"<|im_start|>user\n{content}<|im_end|>\n"
+
+
+def test_so_it_does_in_tools_arguments_and_variables():
+    call = {"name": "tide", "arguments": '{"\\u003cs>": "<s>"}'}
+    source = "{{ messages[0].tool_calls[0].function.arguments }}{{ tools[0].function.name | tojson }}{{ notes[0] }}"
+    prompt = render(source, [{"role": "assistant", "tool_calls": [call]}], [{"name": "<s>"}], notes=["<s>"])
+    assert prompt.ids == [BOS, *b"""{'<s>': '<s>'}"<s>"<s>"""]
+
+
+def test_marks_lie_just_before_where_later_prompts_part():
+    source = (
+        "{% set last = messages | map(attribute='role') | join | replace('assistant', '') | replace('tool', '') %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if last == 'systemuseruser' and loop.index > 4 %}"
+        "{{ m.reasoning_content }}{% endif %}{{ m.content }}<|im_end|>{% endfor %}<|im_start|>assistant\n<think>"
+    )
+    roles = ["system", "user", "assistant", "user", "assistant", "tool"]
+    messages = [{"role": role, "content": "Été " * 9, "reasoning_content": "Hm."} for role in roles]
+    prompt = ChatTemplate({}, TOKENIZER, source).render(messages, marked=True)
+    contents = [index + 1 for index, id in enumerate(prompt.ids) if id == 10]
+    assert prompt.marks == tuple(contents[index] - 6 for index in (1, 3, 4))
+    assert render(source, messages).marks == ()
+
+
+def test_a_last_message_is_left_open_with_its_spaces():
+    template, begun = ChatTemplate({}, TOKENIZER, EACH.replace("m.content", "m.content | trim")), "It is <s> "
+    prompt = template.render([*HELLO, {"role": "assistant", "content": begun}], continues=True)
+    assert (prompt.ids, prompt.begun) == ([BOS, *b"user:Hello;assistant:It is <s> "], begun)
+    for messages in HELLO, CALLED:
+        with pytest.raises(InputError, match="last message from the assistant"):
+            template.render(messages, continues=True)
+
+
+def test_messages_are_prepared_and_the_callers_are_untouched():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": parts, "tool_calls": []}, CALLED[1]]
+    before = copy.deepcopy(messages)
+    assert render("{{ messages | tojson }}", messages).text == (
+        '[{"role": "system", "content": "a\\nb"}, {"role": "assistant", "content": "", "tool_calls": '
+        f'[{{"id": "a", "type": "function", "function": {OBJECT}}}]}}]'
+    )
+    assert messages == before
+
+
+@pytest.mark.parametrize("calls", [[CALL], [TIDE]])
+def test_granite_gets_past_calls_as_content(calls):
+    text = render("{# <|start_of_role|> <|tool_call|> #}" + EACH, [{"role": "assistant", "tool_calls": calls}]).text
+    assert text == f"assistant:<|tool_call|>[{OBJECT}];"
+
+
+def test_harmony_gets_thinking_and_the_developer_role():
+    messages = [{"role": "developer"}, CALLED[1] | {"content": "dropped", "reasoning_content": "Hm."}]
+    assert render("{# <|channel|> #}{{ messages[1].thinking }}" + EACH, messages).text == "Hm.developer:;assistant:;"
+
+
+def test_the_first_deepseek_templates_get_null_content_and_string_arguments():
+    source = (
+        "{% for message in messages if message['content'] is none %}"
+        "{{ '=' + message.tool_calls[0].function.arguments }}{% endfor %}"
+    )
+    assert render("{# <｜tool▁calls▁begin｜> #}" + source, CALLED).text == "=" + ARGUMENTS
+    assert render(source, CALLED).text == ""  # other templates that ask the same cannot take a null
+
+
+def test_deepseek_gets_results_in_order_and_both_switches():
+    messages = [{"role": "assistant", "tool_calls": [CALL, CALL | {"id": "b"}]}]
+    messages += [{"role": "tool", "tool_call_id": id, "content": id} for id in "ba"]
+    text = render("{# ｜DSML｜ #}{{ thinking }}" + EACH, messages, enable_thinking=True).text
+    assert text == "Trueassistant:;tool:a;tool:b;"
+
+
+def test_gemma_gets_an_open_turn():
+    assert render("{# <|tool_call>call: #}{{ '<turn|>\\n' }}").text == "<turn|>\n<|turn>model\n"
+
+
+@pytest.mark.parametrize("otherwise", ["", "{{ raise_exception('no') }}"])
+def test_without_a_system_role_its_text_joins_the_next_message(otherwise):
+    source = "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]{% else %}" + otherwise
+    assert (
+        render(source + "{% endif %}{% endfor %}", [{"role": "system", "content": "Hush"}, *HELLO]).text
+        == "[Hush\nHello]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("{{ {'b': '<é', 'a': 1} | tojson }}", '{"b": "<é", "a": 1}'),
+        ("{{ [1] | map('string') | tojson(indent=1) }}", '[\n "1"\n]'),
+        ("{{ ('[2]' | from_json)[0] }}{{ unknown }}{{ tools is defined }}", "2False"),
+        ("{% for i in range(5) %}\n  {% generation %}{{ loop.length }}{% endgeneration %}{% break %}{% endfor %}", "5"),
+        (
+            "{% macro m() %}{{ caller() }}{% endmacro %}{% call m() %}{% filter upper %}a{% endfilter %}{% endcall %}",
+            "A",
+        ),
+        ("{% set a | upper %}a{% endset %}{{ a * 2 ~ 2 ** 3 % 5 ~ '%s' % 'b' }}", "AA3b"),
+    ],
+)
+def test_the_environment(source, text):
+    assert render(source).text == text
+
+
+def test_the_clock_can_be_replaced():
+    source = "{{ strftime_now('%Y') }}"
+    assert render(source, strftime_now=date(1999, 1, 1).strftime).text == "1999"
+    assert int(render(source).text) > 2020
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('No\\nway') }}", "rejects this conversation: No way"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "failed"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "did not finish"),
+        ("{% macro m(n) %}{% if n %}{{ m(n - 1) ~ m(n - 1) }}{% endif %}{% endmacro %}{{ m(40) }}", "did not finish"),
+        ("{% set n = namespace(s='a') %}{% for _ in range(20) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "at most"),
+        ("{% set s = 'a' * 999 %}{% for _ in range(999) %}{{ s }}{% endfor %}", "at most"),
+        ("{{ 'a' * 10 ** 8 }}", "too large"),
+        ("{{ 9 ** 99999 }}", "too large"),
+        ("{{ 'a' | center(width=99999999) }}", "width"),
+    ],
+)
+def test_a_runaway_template_is_stopped(source, message, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_LENGTH", 10_000)
+    if message == "did not finish":
+        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
+    with pytest.raises(InputError, match=message):
+        render(source)
+
+
+@pytest.mark.parametrize("source", ["{% if %}", "{{ 1 | nonesuch }}", "{% break %}"])
+def test_a_malformed_template_is_the_models_fault(source):
+    with pytest.raises(ModelError, match="malformed"):
+        render(source)
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([], "empty"),
+        ("Hello", "of type str"),
+        (["Hello"], r"messages\[0\] is of type str"),
+        ([{"role": "user|><|system"}], "role"),
+        ([{"role": "user", "content": 3}], "content is of type int"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "has no name"),
+        ([{"role": "assistant", "tool_calls": [{"name": "a", "arguments": "{"}]}], "not valid JSON"),
+        ([{"role": "assistant", "tool_calls": [{"name": "a", "arguments": "[1]"}]}], "expected a JSON object"),
+    ],
+)
+def test_a_bad_message_is_named(messages, message):
+    with pytest.raises(InputError, match=message):
+        render(None, messages)
+
+
+def test_the_parser_knows_the_format_the_open_reasoning_and_the_end_token():
+    template = ChatTemplate({}, TOKENIZER, "<tool_call>{{ '<think>\\n' }}")
+    parser = template.reply_parser(template.render(HELLO, TOOLS), TOOLS)
+    parser.push(f"Hm.</think><tool_call>{OBJECT}</tool_call><|over|>")
+    parser.finish()
+    assert parser.reply == Reply("", "Hm.", [TIDE])
