@@ -196,7 +196,9 @@ class ChatTemplate:
                 marks.add(len(ids) + (len(encode(piece[: place - start])) if isinstance(piece, str) else 0))
             ids += encode(piece) if isinstance(piece, str) else [piece]
             start = end
-        return self.tokenizer.with_bos(ids), tuple(sorted(m - _MARK_MARGIN for m in marks if m > _MARK_MARGIN))
+        whole = self.tokenizer.with_bos(ids)
+        shift = len(whole) - len(ids) - _MARK_MARGIN
+        return whole, tuple(sorted(mark + shift for mark in marks if mark + shift > 0))
 
     def _disarmed(self, value: Any) -> Any:
         """A copy of `value` in which no string holds a control token."""

@@ -40,7 +40,7 @@ def tune(
     if (budget is None) == (max_kl is None):
         raise InputError("expected either a budget or a limit on the KL divergence")
     if max_kl is not None and not 0 < max_kl < math.inf:
-        raise InputError(f"max-kl is {max_kl:g}; expected a divergence above 0, such as 0.1")
+        raise InputError(f"the KL limit is {max_kl:g}; expected a divergence above 0, such as 0.1")
     if engine.placement.pauses:
         raise InputError('tuning reads experts from the mapped file; open the model with memory_budget="off"')
     text = built_in_text() if text is None else text

@@ -45,16 +45,24 @@ class RequestLog(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._lines: queue.Queue[str] = queue.Queue(1024)
-        threading.Thread(target=self._write, name="pymoe-log", daemon=True).start()
+        self._writer = threading.Thread(target=self._write, name="pymoe-log", daemon=True)
+        self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
             self._lines.put_nowait(self.format(record))
 
+    def close(self) -> None:
+        """At exit, the last lines get a moment to go out."""
+        with suppress(queue.Full):
+            self._lines.put_nowait("")
+            self._writer.join(1)
+        super().close()
+
     def _write(self) -> None:
         with suppress(OSError):
-            while True:
-                os.write(2, f"{self._lines.get()}\n".encode(errors="backslashreplace"))
+            while line := self._lines.get():
+                os.write(2, f"{line}\n".encode(errors="backslashreplace"))
 
 
 class _Connection(H11Protocol):

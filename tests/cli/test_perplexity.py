@@ -30,7 +30,7 @@ def predictions(model, chunks, schedule=None):
 @pytest.mark.parametrize(("size", "rows"), [(32, 1000), (33, 5), (4, 0)])
 @pytest.mark.parametrize("case", ["qwen3moe", "nemotron-puzzle"])
 def test_figures_equal_those_from_whole_logits(case, size, rows, monkeypatch):
-    monkeypatch.setattr(quality, "LOGIT_BYTES", rows * 4 * 320)
+    monkeypatch.setattr("pymoe.engine.runner.LOGIT_BYTES", rows * 4 * 320)
     model = pymoe.load(model_path(case))
     chunks = chunks_of(model, size)
     (base, _), (ours, following) = predictions(model, chunks), predictions(model, chunks, 1)
@@ -77,7 +77,7 @@ def test_floors_count_the_experts_that_ran():
 
 
 def test_a_long_chunk_s_logits_are_never_held_at_once(monkeypatch):
-    monkeypatch.setattr(quality, "LOGIT_BYTES", 16 * 4 * 320)
+    monkeypatch.setattr("pymoe.engine.runner.LOGIT_BYTES", 16 * 4 * 320)
     model, chunk = pymoe.load(MODEL, threads=1), list(range(256)) * 8
     model.logits([1])
     tracemalloc.start()

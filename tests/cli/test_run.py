@@ -31,7 +31,8 @@ def test_raw_text_is_continued_as_by_generate(model):
     wanted = model.generate(PROMPT, 12, temperature=0, expert_layers=[1, 3, 2])
     arguments = *GREEDY, "--raw", "-lec", "1,3,2"
     found = json_output(*arguments)
-    assert [found[name] for name in vars(wanted)] == list(vars(wanted).values()) and found["schedule"] == [1, 3, 2]
+    assert pymoe.Completion(*(found[name] for name in ("text", "tokens", "prompt_tokens", "finish_reason"))) == wanted
+    assert found["schedule"] == [1, 3, 2]
     _, out, err = command(*arguments)
     assert out == wanted.text + "\n" and "decode: 11 at" in err
 

@@ -50,7 +50,9 @@ def test_same_tensors_and_keys(case, tmp_path):
 def test_the_converted_file_gives_the_golden_logits(case, tmp_path):
     model, wanted = pymoe.load(converted(unpack_checkpoint(case, tmp_path)).path), golden_models.expected(case)
     for schedule, key in ((None, "logits"), (wanted.get("schedule"), "schedule_logits"))[: 1 + any(model.schedule)]:
-        assert golden_models.distance(model.logits(wanted["tokens"], schedule), wanted[key]) <= golden_models.THRESHOLD
+        assert golden_models.distance(model.logits(wanted["tokens"], schedule), wanted[key]) <= golden_models.threshold(
+            case
+        )
 
 
 @pytest.mark.parametrize("case", ["granitemoe", "llama4", "gemma4-moe", "nemotron-puzzle", "gpt-oss"])

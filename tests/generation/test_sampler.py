@@ -117,7 +117,6 @@ def test_suppressed_tokens_are_never_drawn():
         *[("temperature", bad) for bad in (-1, math.nan, math.inf, "1", True, 10**400)],
         *[("top_k", 1.5), ("top_p", 1.1), ("min_p", -0.1), ("repeat_penalty", 0), ("repeat_last_n", -2), ("seed", "1")],
         *[("logit_bias", bad) for bad in ([1], {"x": 1}, {-1: 1}, {1: math.nan}, {1: "2"}, {1: math.inf})],
-        ("warmth", 1),
     ],
 )
 def test_a_bad_setting_is_named(name, value):

@@ -13,7 +13,7 @@ from subprocess import PIPE
 
 import numpy as np
 import pytest
-from golden_models import CASES, MOE_CASES, THRESHOLD, distance, expected, model_path
+from golden_models import CASES, MOE_CASES, THRESHOLD, distance, expected, model_path, threshold
 from hypothesis import given
 from hypothesis import strategies as st
 from ranks import BRANCHING_CASES, branches
@@ -79,7 +79,7 @@ def found(request, tmp_path_factory, wide):
 def test_golden_logits(found, name):
     case = name.removesuffix(" in blocks")
     for key in ["logits"] + ["schedule_logits"] * (case in MOE_CASES):
-        assert distance(found[f"{name}/{key}"], expected(case)[key]) <= THRESHOLD
+        assert distance(found[f"{name}/{key}"], expected(case)[key]) <= threshold(case)
     assert np.array_equal(found[f"{name}/pieces"], found[f"{name}/logits"][44:])
 
 
@@ -133,7 +133,9 @@ def test_serve_answers_from_its_prefix_cache_and_ends_on_ctrl_c():
                 assert bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == (prompt == "Hello then")
         finally:
             job.send_signal(signal.SIGINT)
-        assert (job.communicate(timeout=60)[1], job.returncode) == ("", 0)
+        assert (
+            all(line.startswith("POST ") for line in job.communicate(timeout=60)[1].splitlines()) and not job.returncode
+        )
 
 
 @needs_mpi

@@ -8,8 +8,8 @@ import pytest
 import test_attention
 import test_reference
 from emulation import NEON_CPUS, Guest
-from golden_models import CASES, THRESHOLD, distance, expected, model_path
-from test_attention import case  # noqa: F401
+from golden_models import CASES, distance, expected, model_path, threshold
+from test_attention import case
 from test_formats import (  # noqa: F401
     test_every_table_entry_is_right,
     test_formats_of_one_and_two_bits_follow_their_definitions,
@@ -60,13 +60,13 @@ def test_each_cpu_offers_its_variant_and_the_plainer_ones(guests):
 def test_golden_models_match_whole_and_in_pieces(isa, name):
     model, wanted = pymoe.load(model_path(name), threads=2), expected(name)
     whole, session = model.logits(wanted["tokens"]), model.session()
-    assert distance(whole, wanted["logits"]) <= THRESHOLD
+    assert distance(whole, wanted["logits"]) <= threshold(case)
     assert np.array_equal(session.eval(wanted["tokens"][:5]), whole[4])
     assert np.array_equal(session.eval(wanted["tokens"][5:6]), whole[5])
 
 
 @pytest.mark.parametrize("case", ATTENTION, ids=[shape for shape, _ in ATTENTION], indirect=True)
-def test_attention_over_several_pages(isa, case):  # noqa: F811
+def test_attention_over_several_pages(isa, case):
     test_attention.test_prefill_matches_and_decoding_gives_the_same_bits(isa, case)
 
 

@@ -12,6 +12,7 @@ from pymoe.cli.main import main
 from pymoe.files.formats import format_named
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import PendingTensor, rewrite
+from pymoe.models import ARCHITECTURES
 from pymoe.ops import dequantize
 from pymoe.quality.prune import importance
 
@@ -140,6 +141,6 @@ def test_a_table_of_experts_or_an_odd_tensor_is_refused(tmp_path, capsys):
 
 
 def test_maverick_s_count_is_kept_for_maverick(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("pymoe.quality.prune.MAVERICK_EXPERTS", 6)
+    monkeypatch.setitem(ARCHITECTURES, "llama4", replace(ARCHITECTURES["llama4"], telling_expert_count=6))
     assert main(command(model_path("llama4"), tmp_path / "out.gguf", 4)) == 1
     assert "from or to 6 experts" in capsys.readouterr().err

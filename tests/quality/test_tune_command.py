@@ -71,7 +71,7 @@ def test_how_the_text_was_saved_makes_no_difference(tune):
         (["--budget", "0.5", "-p", ""], "too short"),
         (["--budget", "0.5", "-f", "missing.txt"], "cannot read missing.txt"),
         *((["--budget", budget], "the budget is") for budget in ("0", "-1", "nan", "50")),
-        *((["--max-kl", limit], "--max-kl is") for limit in ("0", "nan", "inf")),
+        *((["--max-kl", limit], "the KL limit is") for limit in ("0", "nan", "inf")),
         (["--budget", "0.5", "--max-kl", "1"], "not allowed with"),
         (["--budget", "0.5", "--chunks", "1"], "number of chunks"),
         (["--budget", "0.5", "-c", "2"], "context size"),

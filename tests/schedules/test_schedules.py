@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from command_line import error_line, json_output, output
-from golden_models import MOE_CASES, THRESHOLD, distance, expected, model_path
+from golden_models import MOE_CASES, THRESHOLD, distance, expected, model_path, threshold
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -186,7 +186,7 @@ def test_a_scheduled_copy_gives_the_reference_s_logits(case, tmp_path):
     output("schedule", model_path(case), ",".join(map(str, wanted["schedule"])), "-o", path := tmp_path / "out.gguf")
     copy = pymoe.load(path, threads=1)
     assert copy.schedule == wanted["schedule"].tolist()
-    assert distance(copy.logits(wanted["tokens"]), wanted["schedule_logits"]) <= THRESHOLD
+    assert distance(copy.logits(wanted["tokens"]), wanted["schedule_logits"]) <= threshold(case)
 
 
 def test_a_model_can_be_scheduled_in_place_again_and_again(model, tmp_path):

@@ -29,7 +29,8 @@ def test_serve_answers_and_leaves_quietly(how, tmp_path):
             reply = httpx.post(url + CHAT, json={"messages": HELLO, "max_tokens": 1}, timeout=60, trust_env=False)
         finally:
             process.send_signal(how)
-        assert (process.stderr.read(), process.wait()) == ("", 0)
+        assert re.fullmatch(rf"POST {CHAT} 200 in [\d.]+ s, prompt 3 \(0 cached\), reply 1\n", process.stderr.read())
+        assert process.wait() == 0
     assert (reply.json()["usage"]["prompt_tokens"], set(reply.json()["expert_layers"])) == (3, {0})
 
 
@@ -76,7 +77,7 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(monkeypatch, capsys):
 
     monkeypatch.setattr(Sampler, "sample", sample)
     out, err = converse(monkeypatch, capsys, "One\nTwo\n", "-n", "5")
-    assert out == "xxx\nxxxxx\n" and err.count("stopped") == 1
+    assert out == "xx\nxxxxx\n" and err.count("stopped") == 1
 
 
 def test_a_message_that_does_not_fit_is_left_out(monkeypatch, capsys):

@@ -13,7 +13,7 @@ def test_the_text_ends_at_the_first_complete_stop_however_it_is_cut(stops, piece
     ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
     stream = StopStrings(stops)
     assert "".join(map(stream.push, pieces)) + stream.flush() == (text[: min(ends)[1]] if ends else text)
-    assert stream.stopped == bool(ends)
+    assert stream.stopped == (text[min(ends)[1] : min(ends)[0]] if ends else None)
 
 
 def test_only_what_could_begin_a_stop_is_held():
