@@ -14,6 +14,13 @@ INLINE vu byte_bits(vu words, int first, int count, int to) {
 INLINE vf unsigned_byte(vu words, int byte) { return to_floats((vi)(words >> 8 * byte & 0xff)); }
 INLINE vf signed_byte(vu words, int byte) { return to_floats((vi)(words << (24 - 8 * byte)) >> 24); }
 
+/* The F16 that a block starts with. */
+INLINE vf opening_half(const uint8_t *block, size_t stride) {
+    vu head[4];
+    load_rows(block, stride, head);
+    return low_halves(head[0]);
+}
+
 /* 32 bytes of each row. */
 INLINE void load_wide_rows(const uint8_t *first, size_t stride, vu words[8]) {
     load_rows(first, stride, words);

@@ -13,13 +13,22 @@ INLINE vf load_weights(const uint8_t *from, float_kind kind, int count) {
     return kind == F32 ? load(from) : kind == F16 ? load_f16(from) : load_bf16(from);
 }
 
-INLINE void add_columns(vf sums[][FLOAT_ROWS], const uint8_t *const *rows, const void *const *inputs, int column,
+INLINE void add_columns(vf sums[][FLOAT_ROWS], const uint8_t *const *rows, const float *const *inputs, int column,
                         int count, int tokens, float_kind kind) {
+    if (tokens < FLOAT_ROWS) { /* whichever are fewer stay in registers beside the sums */
+        vf x[FLOAT_TOKENS];
+        UNROLLED for (int t = 0; t < tokens; t++) x[t] = load_some(inputs[t] + column, count);
+        UNROLLED for (int r = 0; r < FLOAT_ROWS; r++) {
+            const vf weights = load_weights(rows[r] + (size_t)column * bytes_of(kind), kind, count);
+            UNROLLED for (int t = 0; t < tokens; t++) sums[t][r] = fused(weights, x[t], sums[t][r]);
+        }
+        return;
+    }
     vf weights[FLOAT_ROWS];
     UNROLLED for (int r = 0; r < FLOAT_ROWS; r++)
         weights[r] = load_weights(rows[r] + (size_t)column * bytes_of(kind), kind, count);
     UNROLLED for (int t = 0; t < tokens; t++) {
-        const vf x = load_some((const float *)inputs[t] + column, count);
+        const vf x = load_some(inputs[t] + column, count);
         UNROLLED for (int r = 0; r < FLOAT_ROWS; r++) sums[t][r] = fused(weights[r], x, sums[t][r]);
     }
 }
@@ -29,14 +38,19 @@ INLINE void multiply_tile(const pm_product *product, int row, int token, int tok
     UNROLLED for (int r = 0; r < FLOAT_ROWS; r++)
         rows[r] = product->weights + (size_t)at_most(row + r, product->rows - 1) * product->stride;
 
+    const float *inputs[FLOAT_TOKENS];
+    UNROLLED for (int t = 0; t < tokens; t++) inputs[t] = product->inputs[token + t];
+
     vf sums[FLOAT_TOKENS][FLOAT_ROWS] = {0};
+    const int columns = product->columns;
     int column = 0;
-    ROLLED for (; column + LANES <= product->columns; column += LANES) {
-        if (column % FETCH_COLUMNS == 0) fetch_some(ahead);
-        add_columns(sums, rows, product->inputs + token, column, LANES, tokens, kind);
-    }
-    if (column < product->columns)
-        add_columns(sums, rows, product->inputs + token, column, product->columns - column, tokens, kind);
+    if (token == 0) /* the first tokens do all the fetching */
+        ROLLED for (; column + LANES <= columns; column += LANES) {
+            if (column % FETCH_COLUMNS == 0) fetch_some(ahead);
+            add_columns(sums, rows, inputs, column, LANES, tokens, kind);
+        }
+    ROLLED for (; column + LANES <= columns; column += LANES) add_columns(sums, rows, inputs, column, LANES, tokens, kind);
+    if (column < columns) add_columns(sums, rows, inputs, column, columns - column, tokens, kind);
     UNROLLED for (int t = 0; t < tokens; t++)
         UNROLLED for (int r = 0; r < FLOAT_ROWS; r++)
             product->sums[(token + t) * PM_PANEL_ROWS + row + r] = sum_lanes(sums[t][r]);
@@ -47,7 +61,6 @@ INLINE void multiply_rows(const pm_product *product, int token, int tokens, floa
         multiply_tile(product, row, token, tokens, kind, ahead);
 }
 
-/* The first tokens do all the fetching. */
 INLINE void multiply(const pm_product *product, float_kind kind) {
     fetcher ahead = start_fetching(product, FLOAT_ROWS, CACHE_LINE);
     ahead.pace = FLOAT_ROWS * FETCH_COLUMNS * (int)bytes_of(kind) / CACHE_LINE;

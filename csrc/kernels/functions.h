@@ -1,9 +1,9 @@
 /* Elementary functions on vectors. They are our own, so that results do not depend on the C library. */
 #pragma once
 
+#include "kernels/rows.h"
 #include "simd/simd.h"
 
-#define LOG2_E 1.44269504f
 
 /* 2^whole * 2^fraction for |fraction| <= 1/2. The series stops at `degree`: 6 is good to 2e-7, 4 to 6e-5. */
 INLINE vf scaled_power(vi whole, vf fraction, int degree) {

@@ -31,12 +31,6 @@ INLINE void load_many_rows(const uint8_t *first, size_t stride, vu *words, int c
     UNROLLED for (int word = 0; word < count; word += 8) load_wide_rows(first + 4 * word, stride, words + word);
 }
 
-INLINE vf opening_half(const uint8_t *block, size_t stride) {
-    vu head[4];
-    load_rows(block, stride, head);
-    return low_halves(head[0]);
-}
-
 /* Field g in the low bits, where fields of `width` bits fill some words. */
 INLINE vu field_of(const vu *words, int g, unsigned width) {
     return words[(unsigned)g * width / 32] >> (unsigned)g * width % 32;
@@ -52,11 +46,13 @@ INLINE void unpack_iq2_xxs(const uint8_t *block, size_t stride, code_sink *sink)
     vu words[16];
     const vf scale = opening_half(block, stride) * 0.125f;
     load_many_rows(block + 2, stride, words, 16);
+    held_octets held[8];
+    UNROLLED for (int g = 0; g < 8; g++)
+        hold_octets(grid_iq2_xxs(SEVEN_SIGNS), indices_of_bytes(words[2 * g], (vu){0}, 0, 0), held + g);
     ROLLED for (int g = 0; g < 8; g++) {
         const vu rest = words[2 * g + 1];
         code_group group = {.scale = {scale * odd_scale(rest, 28, 4)}};
-        octet_codes(grid_iq2_xxs(SEVEN_SIGNS), indices_of_bytes(words[2 * g], (vu){0}, 0, 0), spread_fields(rest, 0, 7),
-                    group.codes);
+        octet_codes(grid_iq2_xxs(SEVEN_SIGNS), held + g, spread_fields(rest, 0, 7), group.codes);
         emit(sink, &group);
     }
 }
@@ -68,10 +64,13 @@ INLINE void unpack_iq2_xs(const uint8_t *block, size_t stride, code_sink *sink) 
     const vf scale = opening_half(block, stride) * 0.125f;
     load_rows(block + 58, stride, tail);
     load_many_rows(block + 2, stride, words, 16);
+    held_octets held[8];
+    UNROLLED for (int g = 0; g < 8; g++)
+        hold_octets(grid_iq2_xs(SEVEN_SIGNS), indices_of_words(words[2 * g], words[2 * g + 1]), held + g);
     ROLLED for (int g = 0; g < 8; g++) {
         const vu a = words[2 * g], b = words[2 * g + 1], scales = field_of(tail + 2, g, 8);
         code_group group = {.scale = {scale * odd_scale(scales, 0, 4), scale * odd_scale(scales, 4, 4)}};
-        octet_codes(grid_iq2_xs(SEVEN_SIGNS), indices_of_words(a, b), pick_bytes(a, b, 0x07050301) >> 1, group.codes);
+        octet_codes(grid_iq2_xs(SEVEN_SIGNS), held + g, pick_bytes(a, b, 0x07050301) >> 1, group.codes);
         emit(sink, &group);
     }
 }
@@ -83,11 +82,13 @@ INLINE void unpack_iq2_s(const uint8_t *block, size_t stride, code_sink *sink) {
     const vf scale = opening_half(block, stride) * 0.125f;
     load_rows(block + 66, stride, tail);
     load_many_rows(block + 2, stride, words, 16);
+    held_octets held[8];
+    UNROLLED for (int g = 0; g < 8; g++)
+        hold_octets(grid_iq2_s(EIGHT_SIGNS), indices_of_bytes(words[g], field_of(tail, g, 8), 0, 2), held + g);
     ROLLED for (int g = 0; g < 8; g++) {
         const vu scales = field_of(tail + 2, g, 8);
         code_group group = {.scale = {scale * odd_scale(scales, 0, 4), scale * odd_scale(scales, 4, 4)}};
-        octet_codes(grid_iq2_s(EIGHT_SIGNS), indices_of_bytes(words[g], field_of(tail, g, 8), 0, 2), words[8 + g],
-                    group.codes);
+        octet_codes(grid_iq2_s(EIGHT_SIGNS), held + g, words[8 + g], group.codes);
         emit(sink, &group);
     }
 }
@@ -98,10 +99,13 @@ INLINE void unpack_iq3_xxs(const uint8_t *block, size_t stride, code_sink *sink)
     vu words[24];
     const vf scale = opening_half(block, stride) * 0.5f;
     load_many_rows(block + 2, stride, words, 24);
+    held_quartets held[8];
+    UNROLLED for (int g = 0; g < 8; g++)
+        hold_quartets(grid_iq3_xxs(SEVEN_SIGNS), words + 2 * g, (vu){0}, held + g);
     ROLLED for (int g = 0; g < 8; g++) {
         const vu rest = words[16 + g];
         code_group group = {.scale = {scale * odd_scale(rest, 28, 4)}};
-        quartet_codes(grid_iq3_xxs(SEVEN_SIGNS), words + 2 * g, (vu){0}, spread_fields(rest, 0, 7), group.codes);
+        quartet_codes(grid_iq3_xxs(SEVEN_SIGNS), held + g, spread_fields(rest, 0, 7), group.codes);
         emit(sink, &group);
     }
 }
@@ -114,9 +118,12 @@ INLINE void unpack_iq3_s(const uint8_t *block, size_t stride, code_sink *sink) {
     load_many_rows(block + 2, stride, words, 24);
     load_rows(block + 94, stride, words + 23);
     vu scales = words[26];
+    held_quartets held[8];
+    UNROLLED for (int g = 0; g < 8; g++)
+        hold_quartets(grid_iq3_s(EIGHT_SIGNS), words + 2 * g, field_of(words + 16, g, 8), held + g);
     ROLLED for (int g = 0; g < 8; g++, scales >>= 4) {
         code_group group = {.scale = {scale * odd_scale(scales, 0, 4)}};
-        quartet_codes(grid_iq3_s(EIGHT_SIGNS), words + 2 * g, field_of(words + 16, g, 8), words[18 + g], group.codes);
+        quartet_codes(grid_iq3_s(EIGHT_SIGNS), held + g, words[18 + g], group.codes);
         emit(sink, &group);
     }
 }
@@ -128,11 +135,13 @@ INLINE void unpack_iq1_s(const uint8_t *block, size_t stride, code_sink *sink) {
     const vf scale = opening_half(block, stride) * 0.125f;
     load_wide_rows(block + 2, stride, words);
     load_rows(block + 34, stride, tail);
+    held_octets held[8];
+    UNROLLED for (int g = 0; g < 8; g++)
+        hold_octets(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], field_of(tail, g, 16), 0, 3), held + g);
     ROLLED for (int g = 0; g < 8; g++) {
         const vu rest = field_of(tail, g, 16);
         code_group group = {.scale = {scale * odd_scale(rest, 12, 3)}};
-        octet_codes(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], rest, 0, 3), (vu)((vi)(rest << 16) >> 31),
-                    group.codes);
+        octet_codes(grid_iq1(ONE_NUDGE), held + g, (vu)((vi)(rest << 16) >> 31), group.codes);
         emit(sink, &group);
     }
 }
@@ -147,11 +156,13 @@ INLINE void unpack_iq1_m(const uint8_t *block, size_t stride, code_sink *sink) {
     load_rows(block + 40, stride, tail);
     UNROLLED for (int i = 0; i < 4; i++) half |= moved(tail[2 + i / 2], i % 2 * 16 + 12, 4 * i) & 15u << 4 * i;
     const vf scale = low_halves(half) * 0.125f;
+    held_octets held[8];
+    UNROLLED for (int g = 0; g < 8; g++)
+        hold_octets(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], field_of(high, g, 16), 0, 4), held + g);
     ROLLED for (int g = 0; g < 8; g++) {
         const vu rest = field_of(high, g, 16), scales = tail[2 + g / 4] >> (g / 2 % 2 * 16 + g % 2 * 6);
         code_group group = {.scale = {scale * odd_scale(scales, 0, 3), scale * odd_scale(scales, 3, 3)}};
-        octet_codes(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], rest, 0, 4), spread_fields(rest, 3, 4),
-                    group.codes);
+        octet_codes(grid_iq1(ONE_NUDGE), held + g, spread_fields(rest, 3, 4), group.codes);
         emit(sink, &group);
     }
 }

@@ -31,8 +31,9 @@ INLINE void emit(code_sink *sink, code_group *group) {
                        layout.runs);
         sink->total = totals[0][0];
         fetch_here(&sink->fetch_from[1], bytes);
-        /* Q8_0 has the least work for each byte, so it asks fastest and has the most requests dropped. */
-        if (layout.block_bytes > layout.block) fetch_here(&sink->fetch_from[2], bytes);
+        /* Q8_0 has the least work for each byte, so it asks fastest and has the most requests dropped.
+         * Narrower vectors ask more slowly, and there a third pass costs more instructions than it saves waits. */
+        if (LANES == 16 && layout.block_bytes > layout.block) fetch_here(&sink->fetch_from[2], bytes);
         sink->input++;
         return;
     }

@@ -12,9 +12,7 @@ INLINE void load_iq4_levels(const uint8_t *first, size_t stride, vu codes[8]) {
 
 /* F16 scale, 16 bytes of nibbles. */
 INLINE void unpack_iq4_nl(const uint8_t *block, size_t stride, code_sink *sink) {
-    vu head[4];
-    load_rows(block, stride, head);
-    code_group group = {.scale = {low_halves(head[0])}};
+    code_group group = {.scale = {opening_half(block, stride)}};
     load_iq4_levels(block + 2, stride, group.codes);
     emit(sink, &group);
 }

@@ -16,7 +16,7 @@ typedef struct {
     float scale;
     float sum;           /* of the codes */
     int32_t minus_sum;   /* the same, negated: times a format's zero, it starts an integer sum */
-    int32_t minus_first; /* likewise for the first 16 codes */
+    int32_t minus_first; /* likewise for the first 16 codes. With HALF_SUMS, each of these two is a pair of sums */
 } pm_block;
 
 /* One panel of weights times some tokens. A token's result does not depend on the other tokens or rows.

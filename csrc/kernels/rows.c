@@ -23,8 +23,12 @@ INLINE void quantize_group(const vf x[GROUP_VECTORS], pm_block *block) {
     const int first = (int16_t)both, sum = first + (int16_t)((both - (uint32_t)first) >> 16);
     block->scale = largest[0] * (1.0f / 127);
     block->sum = (float)sum;
+#ifdef HALF_SUMS
+    sum_halves(block->codes, &block->minus_first, &block->minus_sum);
+#else
     block->minus_sum = -sum;
     block->minus_first = -first;
+#endif
 }
 
 static void quantize(const float *x, pm_block *blocks, int count) {

@@ -6,6 +6,8 @@
 
 #include "kernels/products.h"
 
+#define LOG2_E 1.44269504f
+
 typedef enum { PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP } pm_function;
 
 /* How an expert joins its gate g and its up projection u, given a limit c. */

@@ -4,9 +4,7 @@
 
 /* F16 scale, 16 bytes of nibbles. */
 INLINE void unpack_q4_0(const uint8_t *block, size_t stride, code_sink *sink) {
-    vu head[4];
-    load_rows(block, stride, head);
-    code_group group = {.scale = {low_halves(head[0])}};
+    code_group group = {.scale = {opening_half(block, stride)}};
     load_nibbles(block + 2, stride, group.codes);
     emit(sink, &group);
 }
@@ -54,9 +52,7 @@ LANE_FORMAT(q5_1, .block = 32, .block_bytes = 24, .bits = 5, .offsets = true, .r
 
 /* F16 scale, 32 signed bytes. */
 INLINE void unpack_q8_0(const uint8_t *block, size_t stride, code_sink *sink) {
-    vu head[4];
-    load_rows(block, stride, head);
-    code_group group = {.scale = {low_halves(head[0])}};
+    code_group group = {.scale = {opening_half(block, stride)}};
     load_wide_rows(block + 2, stride, group.codes);
     emit(sink, &group);
 }

@@ -45,10 +45,9 @@ LANE_FORMAT(tq2_0, .block = 256, .block_bytes = 66, .bits = 2, .zero = 1, .runs 
 
 /* F16 scale, then a bit for each of 128 weights, set for 1 and clear for -1. */
 INLINE void unpack_q1_0(const uint8_t *block, size_t stride, code_sink *sink) {
-    vu head[4], bits[4];
-    load_rows(block, stride, head);
+    vu bits[4];
     load_rows(block + 2, stride, bits);
-    code_group group = {.scale = {low_halves(head[0])}};
+    code_group group = {.scale = {opening_half(block, stride)}};
     UNROLLED for (int g = 0; g < 4; g++) {
         UNROLLED for (int j = 0; j < 8; j++)
             group.codes[j] = add_where((vu){0}, repeat_byte(bits[g], j / 2), 0x08040201u << j % 2 * 4, 2);
@@ -59,10 +58,9 @@ LANE_FORMAT(q1_0, .block = 128, .block_bytes = 18, .bits = 2, .zero = 1, .runs =
 
 /* F16 scale, then a bit pair for each of 64 weights. */
 INLINE void unpack_q2_0(const uint8_t *block, size_t stride, code_sink *sink) {
-    vu head[4], pairs[4];
-    load_rows(block, stride, head);
+    vu pairs[4];
     load_rows(block + 2, stride, pairs);
-    code_group group = {.scale = {low_halves(head[0])}};
+    code_group group = {.scale = {opening_half(block, stride)}};
     UNROLLED for (int g = 0; g < 2; g++) {
         UNROLLED for (int j = 0; j < 8; j++) {
             const vu byte = pairs[2 * g + j / 4] >> j % 4 * 8 & 0xff, nibbles = byte | byte << 12;

@@ -39,19 +39,44 @@ INLINE vu zero_shift(code_layout layout) {
     return (vu)splat_int(__builtin_ctz((unsigned)at_least(zero_of(layout), 1)));
 }
 
+#ifdef HALF_SUMS
+INLINE vi minus_sums(const pm_block *x, int runs, int run) {
+    if (runs == 1) return splat_int(x->minus_sum);
+    return run == 0 ? splat_int(x->minus_first) : subtract_halves(splat_int(x->minus_sum), splat_int(x->minus_first));
+}
+INLINE vi minus_run_sum(const pm_block *x, int runs, int run) { return widen(minus_sums(x, runs, run), 4); }
+/* Whether each stretch of steps starts from its share of the zero. A stretch is then a half or the whole of a group. */
+INLINE bool is_centred(int bits, code_bias bias) { return bias == ZEROED && centred_steps(bits) >= 4; }
+INLINE int stretch_of(int bits, code_bias bias) { return is_centred(bits, bias) ? centred_steps(bits) : dot_steps(bits); }
+INLINE vi centre(const pm_block *x, int first, int stretch, vu shift) {
+    return shift_halves(minus_sums(x, 8 / stretch, first / stretch), shift);
+}
+#else
 INLINE vi minus_run_sum(const pm_block *x, int runs, int run) {
     if (runs == 1) return splat_int(x->minus_sum);
     return run == 0 ? splat_int(x->minus_first) : splat_int(x->minus_sum) - splat_int(x->minus_first);
+}
+#define is_centred(bits, bias) false
+#define stretch_of(bits, bias) dot_steps(bits)
+#define centre(x, first, stretch, shift) ((vi){0})
+#endif
+
+INLINE vf add_run(vf total, vi sums, const code_group *group, const pm_block *x, code_bias bias, int runs, int run) {
+    vf term = to_floats(sums) * group->scale[run];
+    if (bias == OFFSET)
+        term = fused(group->offset[run], runs == 1 ? splat(x->sum) : to_floats(-minus_run_sum(x, runs, run)), term);
+    return fused(term, splat(x->scale), total);
 }
 
 /* Add one group of `vectors` x `tokens` to the totals. Every loop here unrolls, so that the sums are registers. */
 INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf totals[][TILE_VECTORS], vu shift,
                            int vectors, int tokens, int bits, code_bias bias, int runs) {
     const int steps = 8 / runs;
+    const bool centred = is_centred(bits, bias);
     UNROLLED for (int run = 0; run < runs; run++) {
         vi sums[TILE_TOKENS][TILE_VECTORS];
         UNROLLED for (int t = 0; t < tokens; t++) {
-            vi seed = bias == ZEROED ? (vi)((vu)minus_run_sum(x[t], runs, run) << shift) : (vi){0};
+            vi seed = bias == ZEROED && !centred ? (vi)((vu)minus_run_sum(x[t], runs, run) << shift) : (vi){0};
             UNROLLED for (int v = 0; v < vectors; v++) sums[t][v] = seed;
         }
 #ifdef OWN_DOT_RUN
@@ -61,11 +86,13 @@ INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf
         UNROLLED for (int t = 0; t < tokens; t++) inputs[t] = x[t]->codes;
         dot_run(sums, codes, inputs, vectors, tokens, run * steps, (run + 1) * steps, bits);
 #else
-        const int stretch = dot_steps(bits) ? at_most(dot_steps(bits), steps) : steps;
+        const int stretch = dot_steps(bits) ? at_most(stretch_of(bits, bias), steps) : steps;
         UNROLLED for (int first = run * steps; first < (run + 1) * steps; first += stretch) {
             vi partial[TILE_TOKENS][TILE_VECTORS];
-            UNROLLED for (int t = 0; t < tokens; t++)
-                UNROLLED for (int v = 0; v < vectors; v++) partial[t][v] = dot_steps(bits) ? (vi){0} : sums[t][v];
+            UNROLLED for (int t = 0; t < tokens; t++) {
+                const vi start = centred ? centre(x[t], first, stretch, shift) : (vi){0};
+                UNROLLED for (int v = 0; v < vectors; v++) partial[t][v] = dot_steps(bits) ? start : sums[t][v];
+            }
             UNROLLED for (int step = first; step < first + stretch; step++)
                 UNROLLED for (int t = 0; t < tokens; t++)
                     UNROLLED for (int v = 0; v < vectors; v++)
@@ -75,14 +102,9 @@ INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf
                     sums[t][v] = dot_steps(bits) ? sums[t][v] + widen(partial[t][v], bits) : partial[t][v];
         }
 #endif
-        UNROLLED for (int t = 0; t < tokens; t++) {
-            vf input_sum = runs == 1 ? splat(x[t]->sum) : to_floats(-minus_run_sum(x[t], runs, run));
-            UNROLLED for (int v = 0; v < vectors; v++) {
-                vf term = to_floats(sums[t][v]) * group[v].scale[run];
-                if (bias == OFFSET) term = fused(group[v].offset[run], input_sum, term);
-                totals[t][v] = fused(term, splat(x[t]->scale), totals[t][v]);
-            }
-        }
+        UNROLLED for (int t = 0; t < tokens; t++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                totals[t][v] = add_run(totals[t][v], sums[t][v], group + v, x[t], bias, runs, run);
     }
 }
 

@@ -151,7 +151,7 @@ static void write_answers(const pm_op *op, const pm_worker *worker, const share 
         const int head = mine->bundle * bundle_heads + q % bundle_heads;
         const pm_softmax *softmax = softmax_at(op, softmaxes, q);
         const float *sink = head_of(worker, &op->in[1], token, head);
-        const float total = softmax->total + (sink ? exp2f(*sink * 1.44269504f - softmax->largest) : 0);
+        const float total = softmax->total + (sink ? exp2f(*sink * LOG2_E - softmax->largest) : 0);
         worker->kernels->rows.scale(softmax->weighted, 1 / total, head_of(worker, &op->out, token, head),
                                     op->cache.shape.value_width);
     }
@@ -180,7 +180,7 @@ static void attend(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
         const int token = scope_of(op, step)[b->first + q / l->bundle_heads], position = step->positions[token];
         const float *query = head_of(worker, &op->in[0], token, mine.bundle * l->bundle_heads + q % l->bundle_heads);
         const float scale =
-            kernels->encode(query, shape->key_width, codes + q * code_width) * op->cache.scale * 1.44269504f;
+            kernels->encode(query, shape->key_width, codes + q * code_width) * op->cache.scale * LOG2_E;
         queries[q] = (pm_query){scale, first_seen(op, position), position + 1};
         softmax_at(op, softmaxes, q)->largest = PM_NO_SCORE;
     }

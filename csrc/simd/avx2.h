@@ -7,7 +7,7 @@
 #include "vectors.h"
 
 /* 16 registers: 8 to 12 hold integer sums, and the float sums of a matrix tile wait in memory. */
-enum { TILE_VECTORS = 2, TILE_TOKENS = 4, PAIR_VECTORS = 2, PAIR_QUERIES = 6, FLOAT_ROWS = 4, FLOAT_TOKENS = 2 };
+enum { TILE_VECTORS = 2, TILE_TOKENS = 4, PAIR_VECTORS = 2, PAIR_QUERIES = 6, FLOAT_ROWS = 4, FLOAT_TOKENS = 3 };
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }
@@ -69,36 +69,13 @@ INLINE vi widen(vi sums, int bits) {
 
 #ifdef PM_AVX_VNNI
 
-enum { SIGNED_ZERO = 128 };
-INLINE vu signed_codes(vu codes) { return codes ^ 0x80808080u; }
-#define dot_steps(bits) 0
-
-/* Assembly, because gcc 12 copies the accumulator around these two intrinsics. */
-INLINE vi dot(vi sums, vu codes, const int8_t *x, int step, int bits) {
-    (void)bits;
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(splat_int(load_word(x + 4 * step))));
-    return sums;
-}
-
-INLINE pair_sums pair_dot(pair_sums sums, vi pairs, int32_t pair) {
-    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(pairs), "x"(splat_int(pair)));
-    return sums;
-}
+#define VNNI(instruction) "%{vex%} " instruction
+#define VECTOR_REGISTER "x"
+#include "vnni.h"
 
 #else
 
-enum { SIGNED_ZERO = 0 };
-INLINE vu signed_codes(vu codes) { return codes; }
-/* A step adds at most 2 * 127 * (2^bits - 1) to a 16-bit sum. */
-#define dot_steps(bits) ((bits) <= 4 || (bits) == 8 ? 8 : 128 >> (bits))
-
-INLINE vi dot(vi sums, vu codes, const int8_t *x, int step, int bits) {
-    __m256i inputs = _mm256_set1_epi32(load_word(x + 4 * step)), weights = (__m256i)codes;
-    if (bits < 8) sums = (vi)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(weights, inputs));
-    else sums += widen((vi)_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)), 4);
-    __asm__("" : "+x"(sums)); /* or the optimiser regroups the sums and spills the products */
-    return sums;
-}
+#include "avx2_dots.h"
 
 INLINE pair_sums pair_dot(pair_sums sums, vi pairs, int32_t pair) {
     return (vi)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi32(pair)));

@@ -69,21 +69,9 @@ INLINE vi widen(vi sums, int bits) {
 
 #ifdef __AVX512VNNI__
 
-enum { SIGNED_ZERO = 128 };
-INLINE vu signed_codes(vu codes) { return codes ^ 0x80808080u; }
-#define dot_steps(bits) 0
-
-/* Assembly, because gcc 12 copies the accumulator around these two intrinsics. */
-INLINE vi dot(vi sums, vu codes, const int8_t *x, int step, int bits) {
-    (void)bits;
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(splat_int(load_word(x + 4 * step))));
-    return sums;
-}
-
-INLINE pair_sums pair_dot(pair_sums sums, vi pairs, int32_t pair) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(pairs), "v"(splat_int(pair)));
-    return sums;
-}
+#define VNNI(instruction) instruction
+#define VECTOR_REGISTER "v"
+#include "vnni.h"
 
 #else
 

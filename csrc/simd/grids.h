@@ -6,8 +6,9 @@
  *   spread_fields              the bits from `first + i * step` of each lane, in its byte i
  *   indices_of_bytes           a lane's four indices: bytes of `low`, under the bits from `first + i * step` of `high`
  *   indices_of_words           or the four 16-bit words of two vectors; bits beyond a grid's size are ignored
- *   octet_codes                a group's codes from four indices, and a byte of signs for each octet
- *   quartet_codes              likewise from eight index bytes, and their ninth bits in the low byte of `high` */
+ *   hold_octets                keeps a group's four indices in a `held_octets`
+ *   hold_quartets              or eight index bytes, with their ninth bits in the low byte of `high`
+ *   octet_codes, quartet_codes a group's codes from what was held, and a byte of signs for each octet */
 #pragma once
 
 #include "simd/simd.h"

@@ -91,31 +91,40 @@ INLINE vu spread_fields(vu words, int first, int step) {
 }
 
 typedef struct {
-    vu words[2];
-    bool alternate; /* whether the vectors hold indices 0 and 2, then 1 and 3 */
+    vu words[2]; /* indices 0 and 2, then 1 and 3 */
 } grid_indices;
 
 INLINE grid_indices indices_of_bytes(vu low, vu high, int first, int step) {
-    grid_indices indices = {.alternate = true};
+    grid_indices indices;
     UNROLLED for (int i = 0; i < 2; i++)
         indices.words[i] =
             select_bits(0x00ff00ff, low >> 8 * i, two_fields(high, first + i * step, first + (i + 2) * step, 8));
     return indices;
 }
 
-INLINE grid_indices indices_of_words(vu a, vu b) { return (grid_indices){{a, b}, false}; }
+INLINE grid_indices indices_of_words(vu a, vu b) {
+    return (grid_indices){{select_bits(0xffff, a, b << 16), select_bits(0xffff, a >> 16, b)}};
+}
 
-typedef uint16_t stored_indices[2][2 * LANES];
+/* Indices wait in memory for a whole block: a word that is loaded soon after its vector was stored comes slowly. */
+typedef struct {
+    uint16_t indices[2][2 * LANES];
+} held_octets;
+typedef struct {
+    held_octets halves[2];
+} held_quartets;
 
-INLINE void store_indices(grid kind, grid_indices indices, stored_indices *stored) {
+INLINE void hold_octets(grid kind, grid_indices indices, held_octets *held) {
     UNROLLED for (int i = 0; i < 2; i++)
-        store_ints((*stored)[i], (vi)(indices.words[i] & 0x10001u * (unsigned)(kind.entries - 1)));
-    __asm__("" : "+m"(*stored)); /* or the optimiser extracts each index from its register, which is slower */
+        store_ints(held->indices[i], (vi)(indices.words[i] & 0x10001u * (unsigned)(kind.entries - 1)));
 }
 
-INLINE const uint16_t *stored_index(grid_indices indices, stored_indices *stored, int i) {
-    return indices.alternate ? (*stored)[i % 2] + i / 2 : (*stored)[i / 2] + i % 2;
+INLINE void hold_quartets(grid kind, const vu low[2], vu high, held_quartets *held) {
+    UNROLLED for (int half = 0; half < 2; half++)
+        hold_octets(kind, indices_of_bytes(low[half], high, 4 * half, 1), held->halves + half);
 }
+
+INLINE const uint16_t *held_index(const held_octets *held, int i) { return held->indices[i % 2] + i / 2; }
 
 INLINE void apply_signs(grid kind, vu signs, vu codes[8]) {
     static const uint8_t parities[16] = {0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0};
@@ -129,20 +138,12 @@ INLINE void apply_signs(grid kind, vu signs, vu codes[8]) {
     }
 }
 
-INLINE void octet_codes(grid kind, grid_indices indices, vu signs, vu codes[8]) {
-    stored_indices stored;
-    store_indices(kind, indices, &stored);
-    UNROLLED for (int i = 0; i < 4; i++) load_octets(kind.table, stored_index(indices, &stored, i), codes + 2 * i);
+INLINE void octet_codes(grid kind, const held_octets *held, vu signs, vu codes[8]) {
+    UNROLLED for (int i = 0; i < 4; i++) load_octets(kind.table, held_index(held, i), codes + 2 * i);
     apply_signs(kind, signs, codes);
 }
 
-INLINE void quartet_codes(grid kind, const vu low[2], vu high, vu signs, vu codes[8]) {
-    UNROLLED for (int half = 0; half < 2; half++) {
-        const grid_indices indices = indices_of_bytes(low[half], high, 4 * half, 1);
-        stored_indices stored;
-        store_indices(kind, indices, &stored);
-        UNROLLED for (int i = 0; i < 4; i++)
-            codes[4 * half + i] = load_quartets(kind.table, stored_index(indices, &stored, i));
-    }
+INLINE void quartet_codes(grid kind, const held_quartets *held, vu signs, vu codes[8]) {
+    UNROLLED for (int j = 0; j < 8; j++) codes[j] = load_quartets(kind.table, held_index(held->halves + j / 4, j % 4));
     apply_signs(kind, signs, codes);
 }

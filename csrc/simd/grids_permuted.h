@@ -74,17 +74,30 @@ INLINE void expand_quartets(grid kind, vu front, vu back, vu signs, int quartet,
             (vu)_mm512_permutexvar_epi8((__m512i)spread_fields(pairs[octet / 2], octet % 2 * 16, 4), table);
 }
 
-INLINE void octet_codes(grid kind, grid_indices indices, vu signs, vu codes[8]) {
-    const vu front = look_up_plane(kind, 0, indices), back = look_up_plane(kind, 1, indices);
+typedef grid_indices held_octets;
+typedef struct {
+    grid_indices quartets[2]; /* the first and the second of each octet */
+} held_quartets;
+
+INLINE void hold_octets(grid kind, grid_indices indices, held_octets *held) { (void)kind, *held = indices; }
+
+INLINE void hold_quartets(grid kind, const vu low[2], vu high, held_quartets *held) {
+    (void)kind;
+    UNROLLED for (int quartet = 0; quartet < 2; quartet++)
+        held->quartets[quartet] =
+            indices_of_bytes(pick_bytes(low[0], low[1], quartet ? 0x07050301 : 0x06040200), high, quartet, 2);
+}
+
+INLINE void octet_codes(grid kind, const held_octets *held, vu signs, vu codes[8]) {
+    const vu front = look_up_plane(kind, 0, *held), back = look_up_plane(kind, 1, *held);
     kind.codes = (kind.codes & 0xffffffff) * 0x100000001; /* bit 2 of a nibble is another weight's */
     UNROLLED for (int quartet = 0; quartet < 2; quartet++)
         expand_quartets(kind, front >> 2 * quartet, back >> 2 * quartet, signs, quartet, codes);
 }
 
-INLINE void quartet_codes(grid kind, const vu low[2], vu high, vu signs, vu codes[8]) {
+INLINE void quartet_codes(grid kind, const held_quartets *held, vu signs, vu codes[8]) {
     UNROLLED for (int quartet = 0; quartet < 2; quartet++) {
-        const grid_indices indices =
-            indices_of_bytes(pick_bytes(low[0], low[1], quartet ? 0x07050301 : 0x06040200), high, quartet, 2);
+        const grid_indices indices = held->quartets[quartet];
         expand_quartets(kind, look_up_plane(kind, 0, indices), look_up_plane(kind, 1, indices), signs, quartet, codes);
     }
 }

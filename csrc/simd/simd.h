@@ -14,6 +14,7 @@
  *   signed_codes, SIGNED_ZERO          signed bytes in the form that `dot` wants, and the zero of that form
  *   pair_sums, pair_dot, pair_total    two int16 in each lane times two broadcast int16, summed without loss
  *   BYTE_SHIFTS                        optional: true where shifting each byte is one instruction
+ *   HALF_SUMS                          optional: true where small codes are summed in 16 bits; see avx2_dots.h
  *   TILE_*, PAIR_*, FLOAT_*            tile sizes that fit the registers
  *
  * `dot(sums, codes, x, step, bits)` adds codes times x[4 * step ...] to sums. Codes are unsigned and below
