@@ -64,7 +64,7 @@ typedef struct {
     pm_function function;
 } pm_apply_options;
 typedef struct {
-    int start, pairs;
+    int start, pairs, shift; /* the shift is added to the position */
     bool adjacent;
     float magnitude;
 } pm_rope_options;

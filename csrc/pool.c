@@ -27,8 +27,9 @@ typedef struct {
 } member;
 
 struct pm_pool {
-    _Alignas(APART) atomic_int unfinished; /* items of this stage */
-    _Alignas(APART) atomic_uint epoch;     /* changes when there is something new to see */
+    _Alignas(APART) atomic_int unfinished;  /* items of this stage */
+    _Alignas(APART) atomic_int open_ranges; /* those not yet empty, so that idle threads need not look at each */
+    _Alignas(APART) atomic_uint epoch;      /* changes when there is something new to see */
     atomic_int sleepers;
     atomic_bool job_done, closing;
     pm_job job;
@@ -72,6 +73,7 @@ static void await_news(pm_pool *pool, unsigned seen) {
 static void start_stage(pm_pool *pool, int thread) {
     const uint64_t items = (uint64_t)pool->job.advance(pool->job.context, thread), threads = (uint64_t)pool->threads;
     atomic_store_explicit(&pool->unfinished, (int)items, memory_order_relaxed);
+    atomic_store_explicit(&pool->open_ranges, (int)(items < threads ? items : threads), memory_order_relaxed);
     for (uint64_t t = 0; t < threads; t++) {
         const uint64_t begin = (items * t + threads - 1) / threads, end = (items * (t + 1) + threads - 1) / threads;
         /* An empty range is not written: by then the stage may be over, and the range in use by the next. */
@@ -92,6 +94,7 @@ static int drain(pm_pool *pool, int thread, int owner) {
         const uint64_t rest = own ? seen + 1 : seen - (1ull << 32);
         if (!atomic_compare_exchange_weak_explicit(range, &seen, rest, memory_order_acquire, memory_order_relaxed))
             continue;
+        if (end - begin == 1) atomic_fetch_sub_explicit(&pool->open_ranges, 1, memory_order_relaxed);
         const int next = end - begin == 1 ? PM_NO_ITEM : own ? begin + 1 : end - 2;
         pool->job.run(pool->job.context, thread, own ? begin : end - 1, next);
         done++;
@@ -105,6 +108,7 @@ static void work(pm_pool *pool, int thread, atomic_bool *until) {
     if (thread == 0) start_stage(pool, thread);
     for (unsigned seen; seen = atomic_load(&pool->epoch), !atomic_load(until); await_news(pool, seen))
         for (int turn = 0; turn < pool->threads && !has_news(pool, seen); turn++) {
+            if (turn && !atomic_load_explicit(&pool->open_ranges, memory_order_relaxed)) break;
             const int done = drain(pool, thread, (thread + turn) % pool->threads);
             if (done && atomic_fetch_sub(&pool->unfinished, done) == done) start_stage(pool, thread);
         }

@@ -13,6 +13,7 @@ from pymoe.engine.engine import Engine
 from pymoe.engine.session_file import read_session
 from pymoe.engine.step import ExpertReads
 from pymoe.errors import InputError, PymoeError
+from pymoe.generation.drafts.sources import DraftSources
 from pymoe.generation.generator import Generator, Text, token_list
 from pymoe.generation.request import Messages, Request, Stops
 from pymoe.generation.scheduler import Activity
@@ -48,16 +49,30 @@ def load(
     parallel: int | None = None,
     cache_ram: int | str | None = None,
     chat_template: str | None = None,
+    draft: str = "auto",
+    draft_model: str | os.PathLike[str] | None = None,
+    exact_head: bool = False,
 ) -> "Model":
     """Open a GGUF file, a checkpoint folder or a Hub id. `progress` shows downloads and conversions on a terminal.
 
     Under a `memory_budget`, such as "4G", experts are read from the disk as they are picked. A model that does not fit
     gets one unless it is "off". `prefer_resident` then gives experts in memory that lead in the router's logits.
     Up to `parallel` replies share each step, and earlier prompts are kept for reuse in up to `cache_ram` bytes.
+    `draft` says where guesses of the next tokens come from, and `draft_model` is a draft head or a small model for
+    them. `exact_head` multiplies by the whole output matrix in every step.
     """
     place = placement_for(memory_budget, prefer_resident)
     engine = Engine(resolve(source, progress), threads, override_kv, (cache_type_k, cache_type_v), place)
-    return Model(engine, expert_layers, ctx_size, parallel=parallel, cache_ram=cache_ram, chat_template=chat_template)
+    drafts = DraftSources(engine, draft, None if draft_model is None else resolve(draft_model, progress), exact_head)
+    return Model(
+        engine,
+        expert_layers,
+        ctx_size,
+        parallel=parallel,
+        cache_ram=cache_ram,
+        chat_template=chat_template,
+        drafts=drafts,
+    )
 
 
 class Model:
@@ -76,9 +91,10 @@ class Model:
         parallel: int | None = None,
         cache_ram: int | str | None = None,
         chat_template: str | None = None,
+        drafts: DraftSources | None = None,
     ) -> None:
         cache_bytes = None if cache_ram is None else 0 if cache_ram in (0, "0") else parse_size(cache_ram, "cache_ram")
-        self._open: Generator | None = Generator(engine, parallel, cache_bytes, chat_template)
+        self._open: Generator | None = Generator(engine, parallel, cache_bytes, chat_template, drafts)
         self.path, self.architecture = engine.file.path, engine.config.architecture
         self.vocab_size, self.ctx_size = engine.vocab_size, engine.context_size(ctx_size)
         self.threads = engine.runner.workers.count

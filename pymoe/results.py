@@ -59,6 +59,9 @@ class Timings:
     decode_seconds: float = 0
     prompt_per_second: float = 0
     decode_per_second: float = 0
+    #: Tokens that were guessed ahead, and those of them that the reply kept.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,8 @@ INLINE void multiply_tile(const pm_product *product, int row, int token, int tok
             if (column % FETCH_COLUMNS == 0) fetch_some(ahead);
             add_columns(sums, rows, inputs, column, LANES, tokens, kind);
         }
-    ROLLED for (; column + LANES <= columns; column += LANES) add_columns(sums, rows, inputs, column, LANES, tokens, kind);
+    ROLLED for (; column + LANES <= columns; column += LANES)
+        add_columns(sums, rows, inputs, column, LANES, tokens, kind);
     if (column < columns) add_columns(sums, rows, inputs, column, columns - column, tokens, kind);
     UNROLLED for (int t = 0; t < tokens; t++)
         UNROLLED for (int r = 0; r < FLOAT_ROWS; r++)

@@ -47,7 +47,9 @@ INLINE vi minus_sums(const pm_block *x, int runs, int run) {
 INLINE vi minus_run_sum(const pm_block *x, int runs, int run) { return widen(minus_sums(x, runs, run), 4); }
 /* Whether each stretch of steps starts from its share of the zero. A stretch is then a half or the whole of a group. */
 INLINE bool is_centred(int bits, code_bias bias) { return bias == ZEROED && centred_steps(bits) >= 4; }
-INLINE int stretch_of(int bits, code_bias bias) { return is_centred(bits, bias) ? centred_steps(bits) : dot_steps(bits); }
+INLINE int stretch_of(int bits, code_bias bias) {
+    return is_centred(bits, bias) ? centred_steps(bits) : dot_steps(bits);
+}
 INLINE vi centre(const pm_block *x, int first, int stretch, vu shift) {
     return shift_halves(minus_sums(x, 8 / stretch, first / stretch), shift);
 }

@@ -8,7 +8,7 @@ static void angles(const pm_op *op, const pm_worker *worker, int token) {
     const double *frequencies = row_of(worker, &op->in[0], token);
     float *turns = row_of(worker, &op->out, token);
     for (int pair = 0; pair < op->rope.pairs; pair++) {
-        const double angle = worker->step->positions[token] * frequencies[pair];
+        const double angle = (worker->step->positions[token] + op->rope.shift) * frequencies[pair];
         turns[pair] = (float)(cos(angle) * op->rope.magnitude);
         turns[op->rope.pairs + pair] = (float)(sin(angle) * op->rope.magnitude);
     }

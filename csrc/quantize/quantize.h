@@ -15,4 +15,14 @@ typedef enum {
  * Float formats round to nearest and take any value. */
 QuantizeStatus quantize_values(int type, const float *values, size_t count, uint8_t *out);
 
+enum { ROUGH_DIRECTIONS = 5 };
+typedef struct {
+    float scale, error; /* the error's root mean square */
+} RoughRow;
+
+/* Rounds values * factors - amounts @ directions[ROUGH_DIRECTIONS][count] to (code - 1.5) * scale, as TQ2_0 blocks.
+ * `count` is a multiple of 32, and `values` are overwritten. */
+RoughRow round_roughly(float *restrict values, int count, const float *restrict factors,
+                       const float *restrict directions, const float *restrict amounts, uint8_t *restrict out);
+
 #endif

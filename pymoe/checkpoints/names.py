@@ -57,6 +57,14 @@ DECODER: Names = {
         for matrix in ("gate", "up", "down")
     },
 }
+DRAFT_HEAD: Names = {
+    "eh_proj": "nextn.eh_proj",
+    "enorm": "nextn.enorm",
+    "hnorm": "nextn.hnorm",
+    "draft_embedding": "nextn.embed_tokens",
+    "shared_head.norm": "nextn.shared_head_norm",
+    "shared_head.head": "nextn.shared_head_head",
+}
 ADJACENT_ROTATION: Names = {
     "self_attn.q_proj": {"attn_q": adjacent_pairs},
     "self_attn.k_proj": {"attn_k": adjacent_pairs},

@@ -9,6 +9,7 @@ from pymoe.engine.engine import Engine
 from pymoe.engine.layout import CACHE_TYPES
 from pymoe.engine.step import ExpertReads
 from pymoe.files.overrides import parse_overrides
+from pymoe.generation.drafts.sources import DraftSources
 from pymoe.model import Model
 from pymoe.placement.choice import placement_for
 from pymoe.placement.disk.division import format_size
@@ -81,6 +82,9 @@ def open_model(args: argparse.Namespace, hint: bool = True, **options: Any) -> M
     """`options` go to the model. A command that may yet refuse its input leaves `hint` off and gives it later, so
     that an error stands alone."""
     engine = open_engine(args)
+    if hasattr(args, "draft"):
+        path = None if args.model_draft is None else resolve(args.model_draft, progress=True)
+        options["drafts"] = DraftSources(engine, args.draft, path, args.exact_head)
     model = Model(engine, chosen_schedule(args, engine), **{"ctx_size": args.ctx_size} | options)
     if hint:
         hint_at_rescaling(model)

@@ -9,6 +9,7 @@ from typing import Any
 from pymoe.cli.console import note
 from pymoe.errors import InputError
 from pymoe.files.text import read_text
+from pymoe.generation.drafts.sources import MODES
 from pymoe.results import Completion, Event, Reply
 
 #: By the name of the setting: its flags, as llama.cpp spells them, its type and what it does.
@@ -47,6 +48,10 @@ def add_reply_arguments(parser: argparse.ArgumentParser, has_prompt: bool = True
     )
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use in place of the model's")
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the template")
+    add = parser.add_argument_group("speed", "Drafts never change a reply.").add_argument
+    add("--draft", choices=MODES, default="auto", help="where guesses of the next tokens come from (default: auto)")
+    add("-md", "--model-draft", metavar="MODEL", help="a draft head in a file of its own, or a small model")
+    add("--exact-head", action="store_true", help="multiply by the whole output matrix in every step")
     sampling = parser.add_argument_group("sampling", "The defaults are the file's, or else llama.cpp's.")
     for name, (flags, kind, what) in SAMPLING_FLAGS.items():
         sampling.add_argument(*flags, dest=name, type=kind, metavar="N" if kind is int else "X", help=what)

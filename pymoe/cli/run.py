@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> None:
                 "schedule": model.schedule,
                 "prompt_seconds": timings.prompt_seconds,
                 "decode_seconds": timings.decode_seconds,
+                "drafted_tokens": timings.drafted_tokens,
+                "accepted_tokens": timings.accepted_tokens,
             }
         )
     for call in () if args.json or args.raw else result.tool_calls:
@@ -57,6 +59,7 @@ def run(args: argparse.Namespace) -> None:
         note(
             f"prompt: {usage.prompt_tokens} at {timings.prompt_per_second:.1f} tokens/s"
             + decode * (usage.completion_tokens > 1)
+            + f"; drafts: {timings.accepted_tokens} of {timings.drafted_tokens} accepted" * bool(timings.drafted_tokens)
         )
     if fills_context(result, options):
         note(f"stopped because the context of {model.ctx_size} tokens is full")

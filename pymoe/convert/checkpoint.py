@@ -39,7 +39,7 @@ class Checkpoint:
         weights = _text_weights(self.folder, self.family, settings)
         present = {int(block) for name in weights if (block := _parts(name)["block"])}
         blocks = layers
-        while self.family.keeps_draft_blocks and blocks in present:
+        while self.family.draft_block and blocks in present:
             blocks += 1
         if absent := set(range(layers)) - present:
             raise ModelError(f"{self.folder} has no tensors for layer {min(absent)}; config.json has {layers} layers")

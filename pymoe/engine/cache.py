@@ -74,11 +74,13 @@ class Context:
         self.pages: list[dict[int, Buffer]] = [{} for _ in storage.page_pools]
         #: For a placement that keeps copies of contexts elsewhere. Forks inherit it.
         self.ticket: Any = None
+        #: A drafting network's context, for some of the same tokens. Forks inherit it, and must fork it to write.
+        self.companion: Context | None = None
         self.reach = _Reach(0, storage.empty_state)
         self._ids: list[int] = []  # may run on past the reach
         self._shared = 0  # no other context has the positions from here on
         self._table = np.zeros((0, len(self.pages)), np.uintp)
-        self._table_address = 0
+        self.table_address = 0
 
     def __len__(self) -> int:
         return self.reach.length
@@ -92,7 +94,8 @@ class Context:
         return self.reach.state
 
     def buffers(self) -> list[Buffer]:
-        return [page for group in self.pages for page in group.values()] + ([self.state] if self.state else [])
+        own = [page for group in self.pages for page in group.values()] + ([self.state] if self.state else [])
+        return own + (self.companion.buffers() if self.companion else [])
 
     def fork(self, length: int | None = None) -> "Context":
         """A sequence that goes its own way from here, or from `length`. No keys or values are copied yet."""
@@ -125,6 +128,11 @@ class Context:
             for page in filter(None, (group.get(length // PAGE_POSITIONS) for group in self.pages)):
                 page.filled = length % PAGE_POSITIONS
 
+    def return_to(self, reach: _Reach) -> None:
+        """Undo the steps since it had that reach, which together had at most TENTATIVE tokens."""
+        self.rewind(reach.length)
+        self.reach = reach
+
     def make_room(self, count: int) -> int:
         """Make the next `count` positions writable, and return the address of the page table.
 
@@ -137,7 +145,7 @@ class Context:
             table = np.zeros((2 * numbers.stop, len(self.pages)), np.uintp)
             for column, group in enumerate(self.pages):
                 table[list(group), column] = [page.address for page in group.values()]
-            self._table_address, self._table = table.ctypes.data, table
+            self.table_address, self._table = table.ctypes.data, table
         for column, (group, pool) in enumerate(zip(self.pages, self.storage.page_pools, strict=True)):
             for number in numbers:
                 used, page = max(start - number * PAGE_POSITIONS, 0), group.get(number)
@@ -147,7 +155,7 @@ class Context:
                         page.data[:] = theirs.data
                 page.filled = min(end - number * PAGE_POSITIONS, PAGE_POSITIONS)
                 self._table[number, column], group[number] = page.address, page
-        return self._table_address
+        return self.table_address
 
     def commit(self, ids: Sequence[int], state: Buffer | None, tentative: int = 0) -> None:
         """Record a step that has run. `rewind` can then take back its `tentative` last tokens."""

@@ -38,8 +38,6 @@ class CacheLayout:
         for op in graph.ops:
             if op.kind == Kind.STORE:
                 self._add_cache(op)
-            elif op.kind == Kind.ATTEND and op.after:
-                self._options[op] = self._options[op.after] | op.options
             elif op.kind in (Kind.CONV, Kind.SCAN):
                 self._add_state(op)
         for op in graph.ops:
@@ -50,7 +48,7 @@ class CacheLayout:
 
     def options(self, op: Op) -> dict[str, Any]:
         """An op's options as the runtime takes them."""
-        return self._options.get(op, op.options)
+        return self._options[op.after] | op.options if op.after else self._options.get(op, op.options)
 
     def bytes_for(self, positions: int) -> int:
         """The memory of a sequence of that length, between steps."""

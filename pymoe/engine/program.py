@@ -106,6 +106,10 @@ class Program:
             if bad_router is not None:
                 raise ModelError(f"the router of layer {bad_router} met NaN or infinity; the weights may be damaged")
 
+    def feed(self, rows: np.ndarray) -> None:
+        """Write [tokens, width] to the graph's only input."""
+        self.floats(self.output.graph.names["input"], len(rows))[:, 0] = rows
+
     def floats(self, value: Value, tokens: int) -> np.ndarray:
         """A view [tokens, heads, width] of a value in the arena."""
         _, offset, stride, step = self._place_of(value)

@@ -26,7 +26,7 @@ WHOLE_TOKENS = 32
 STAGE_WORK = 3e10
 #: The most logits that a step should make: a 262k vocabulary still gets 64 rows.
 LOGIT_BYTES = 64 << 20
-_CACHED_PROGRAMS = 3
+_CACHED_PROGRAMS = 4
 
 
 class Runner:
@@ -34,6 +34,8 @@ class Runner:
 
     def __init__(self, logits: Value, layout: CacheLayout, workers: Workers, placement: ExpertPlacement) -> None:
         self.logits, self.graph, self.vocab_size = logits, logits.graph, logits.size
+        #: What the output matrix multiplies.
+        self.state = self.graph.names["output_norm"]
         self.kernels, self.workers, self.placement = chosen_kernels(), workers, placement
         self.storage = Storage(layout)
         self.batch_tokens = placement.batch_tokens or BATCH_TOKENS
@@ -68,20 +70,33 @@ class Runner:
             start += len(part)
         return logits
 
-    def step(self, pieces: Sequence[Piece], taps: Taps | None = None, out: np.ndarray | None = None) -> np.ndarray:
-        """Run up to `batch_tokens` tokens from different contexts. Returns their wanted logits, in order."""
+    def step(
+        self,
+        pieces: Sequence[Piece],
+        taps: Taps | None = None,
+        out: np.ndarray | None = None,
+        *,
+        as_states: bool = False,
+        feed: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Run up to `batch_tokens` tokens from different contexts. Returns their wanted logits or states, in order.
+
+        `feed` is [tokens, width], for a graph with an input.
+        """
         tokens = sum(len(piece.ids) for piece in pieces)
         for piece in pieces:
             self.check_ids(piece.ids)
             assert 0 <= piece.tentative <= min(len(piece.ids), TENTATIVE)
             assert 0 <= piece.wanted <= len(piece.ids) and piece.context.storage is self.storage
         assert 0 < tokens <= self.batch_tokens and len({id(piece.context) for piece in pieces}) == len(pieces)
-        shape = sum(piece.wanted for piece in pieces), self.vocab_size
+        shape = sum(piece.wanted for piece in pieces), self.state.size if as_states else self.vocab_size
         logits = np.empty(shape, np.float32) if out is None else out
         assert logits.shape == shape and logits.flags.c_contiguous
 
         with interrupts.Held(), self._guard.lock:
-            program = self.program(max(_slots_for(piece) for piece in pieces), taps)
+            program = self.program(max(_slots_for(piece) for piece in pieces), taps, as_states)
+            if feed is not None:
+                program.feed(feed)
             forced = self._forced(pieces, tokens, program.slots)
             states = self.storage.next_states(len(pieces))
             runs = [
@@ -114,16 +129,16 @@ class Runner:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise InputError(f"the token id {wrong} is not in the vocabulary; expected 0 to {self.vocab_size - 1}")
 
-    def program(self, slots: int = 0, taps: Taps | None = None) -> Program:
+    def program(self, slots: int = 0, taps: Taps | None = None, as_states: bool = False) -> Program:
         """Taps get a program of their own, so the ordinary one carries nothing for them."""
         slots = max(self._usual_slots, 1) if slots <= self._usual_slots else 1 << (slots - 1).bit_length()
-        key = (slots, taps.routing, *taps.names) if taps else (slots,)
+        key = (slots, as_states, *((taps.routing, *taps.names) if taps else ()))
         program = self._programs.pop(key, None)
         if program is None:
             kept = [self.graph.names[name].op for name in taps.names] if taps else []
             kept += [mixture.route for mixture in self.graph.mixtures.values()] if taps and taps.routing else []
             program = Program(
-                self.logits,
+                self.state if as_states else self.logits,
                 self.kernels,
                 self.workers,
                 capacity=self.batch_tokens,

@@ -14,6 +14,7 @@ from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
 from pymoe.engine.step import Taps
 from pymoe.errors import ContextError, InputError
+from pymoe.generation.drafts.sources import DraftSources
 from pymoe.generation.job import Job
 from pymoe.generation.prefixes import PrefixCache, default_cache_bytes
 from pymoe.generation.request import Messages, Request
@@ -32,12 +33,17 @@ class Generator:
     """One model's loop, with its template and grammars. Any thread may use it."""
 
     def __init__(
-        self, engine: Engine, slots: int | None = None, cache_bytes: int | None = None, template: str | None = None
+        self,
+        engine: Engine,
+        slots: int | None = None,
+        cache_bytes: int | None = None,
+        template: str | None = None,
+        drafts: DraftSources | None = None,
     ) -> None:
-        self.engine, self._template_source = engine, template
+        self.engine, self._template_source, self.drafts = engine, template, drafts or DraftSources(engine)
         slots = min(SLOTS, engine.runner.batch_tokens // 2) if slots is None else slots
         prefixes = PrefixCache(default_cache_bytes(engine) if cache_bytes is None else cache_bytes)
-        self.scheduler = Scheduler(engine.runner, prefixes, slots)
+        self.scheduler = Scheduler(engine.runner, prefixes, slots, self.drafts.head)
         prefixes.max_entries = max(prefixes.max_entries, 8 * slots)
 
     @cached_property
@@ -95,6 +101,7 @@ class Generator:
         """Complete `ids` in a context that holds a shorter start of them. It ends with all but the last token."""
         (job,) = self._completions([ids], replace(request, n=1), context.policy.schedule, ctx_size)
         job.context, job.cached, job.taps, job.is_private = context, len(context), taps, True
+        job.drafters = [] if taps else job.drafters  # taps would see the guesses
         return results(self._submit([job]))[0]
 
     def _completions(self, prompts: Sequence[Text], request: Request, schedule: Schedule, ctx_size: int) -> list[Job]:
@@ -129,7 +136,10 @@ class Generator:
         for index, writer in enumerate(writers):
             seed = None if sampling.seed is None or sampling.seed == -1 else sampling.seed % 2**64 + index
             settings = replace(sampling, seed=seed, logit_bias=bias)
-            yield Job(request, ids, marks, most, schedule, settings, constraint, writer, tokenizer)
+            drafters = self.drafts.drafters(request.draft)
+            yield Job(
+                request, ids, marks, most, schedule, settings, constraint, writer, tokenizer, drafters * (most > 1)
+            )
 
     def _submit(self, jobs: list[Job]) -> list[Stream]:
         streams = [Stream(job, self.scheduler) for job in jobs]

@@ -8,8 +8,10 @@ import numpy as np
 
 from pymoe.chat.constraints import Constraint
 from pymoe.engine.cache import Context
+from pymoe.engine.head import Logits
 from pymoe.engine.step import Taps
 from pymoe.errors import InputError
+from pymoe.generation.drafts.drafter import Drafter
 from pymoe.generation.request import Request
 from pymoe.generation.sampler import Sampler, Sampling, log_odds
 from pymoe.generation.writers import Writer
@@ -35,10 +37,14 @@ class Job:
         constraint: Constraint,
         writer: Writer,
         tokenizer: Tokenizer,
+        drafters: list[Drafter],
     ) -> None:
         self.request, self.prompt, self.schedule = request, prompt, schedule
         self._most, self._writer, self._tokenizer = most, writer, tokenizer
         self._sampler, self._constraint = Sampler(sampling, prompt), constraint
+        self.drafters = drafters
+        self._needs_all = bool(request.hooks) or request.alternatives is not None
+        self._reach = sampling.reach
         #: The prompt and the tokens generated, without one that ends generation.
         self.ids = list(prompt)
         #: The first token of the prompt whose log-probability is wanted, or else the end.
@@ -57,7 +63,7 @@ class Job:
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
-        self.sampled = self.cached = 0
+        self.sampled = self.cached = self.drafted = self.accepted = 0
         self.prompt_seconds = self.decode_seconds = 0.0
         self.has_begun = self.is_awaited = self.cancelled = self.done = False
         #: Called, in any thread, when there is more to read.
@@ -67,6 +73,11 @@ class Job:
     def unread(self) -> int:
         """Tokens of the prompt that have yet to be evaluated."""
         return max(len(self.prompt) - len(self.context or ()), 0)
+
+    @property
+    def room(self) -> int:
+        """The most tokens that it may still gain."""
+        return self._most - self.sampled
 
     @property
     def is_resting(self) -> bool:
@@ -81,13 +92,15 @@ class Job:
         start = self.scored + len(self.prompt_logprobs)
         self.prompt_logprobs += map(self._logprob, logits, self.prompt[start : start + len(logits)])
 
-    def advance(self, logits: np.ndarray) -> None:
-        """Take the logits that follow `ids`."""
+    def advance(self, step: Logits, row: int) -> None:
+        """Take the row of logits that follows `ids`."""
         if not self._most:
             return self._emit("length", None, None, [])
         if not self.sampled:
             self._constraint = self._constraint.copy()
-        token = self._sample(logits)
+        allowed = self._constraint.allowed()
+        logits = step.whole[row] if self._needs_all or allowed is not None else step.row(row, self._reach)
+        token = self._sample(logits, allowed)
         ends = token in self._tokenizer.stop_ids
         self.sampled += 1
         has_logprob = self.request.alternatives is not None and not (ends and self._writer.is_chat)
@@ -102,17 +115,17 @@ class Job:
         """A `Reply` to a conversation, or else a `Completion`."""
         read, written = len(self.prompt) - self.cached, max(self.sampled - 1, 0)
         seconds = self.prompt_seconds, self.decode_seconds
-        speeds = (count / time if time else 0 for count, time in zip((read, written), seconds, strict=True))
+        reading, writing = (count / time if time else 0 for count, time in zip((read, written), seconds, strict=True))
         return self._writer.result(
             tokens=self.ids[len(self.prompt) :],
             prompt_tokens=list(self.prompt),
             finish_reason=self.finish_reason or "cancelled",
             usage=self.usage,
-            timings=Timings(*seconds, *speeds),
+            timings=Timings(*seconds, reading, writing, self.drafted, self.accepted),
             logprobs=list(self.logprobs),
         )
 
-    def _sample(self, logits: np.ndarray) -> int:
+    def _sample(self, logits: np.ndarray, allowed: np.ndarray | None) -> int:
         for hook in self.request.hooks:
             shape, changed = logits.shape, hook(list(self.ids), logits := logits.copy())
             logits = logits if changed is None else np.asarray(changed, np.float32)
@@ -121,7 +134,7 @@ class Job:
         # Embedding tables may be padded past the vocabulary.
         logits, constraint = logits[: len(self._tokenizer)], self._constraint
         try:
-            token = self._sampler.sample(logits, constraint.allowed(), constraint.admits)
+            token = self._sampler.sample(logits, allowed, constraint.admits)
         except InputError:
             if not constraint.is_advice:
                 raise

@@ -29,6 +29,7 @@ class Request:
     top_logprobs: int = 0
     score_from: int | None = None
     logits_processor: LogitsHook | Sequence[LogitsHook] | None = None
+    draft: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
 
     # For conversations alone.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pymoe.errors import InputError, ModelError
+from pymoe.kernels.selection import largest
 
 _NOT_NUMBERS = "the model gave logits that are not numbers; its file may be damaged"
 _HUGE = 1e30  # leaves room to add in float32
@@ -36,8 +38,6 @@ _FILE_KEYS = {
     "repeat_penalty": "general.sampling.penalty_repeat",
     "repeat_last_n": "general.sampling.penalty_last_n",
 }
-# `_largest` folds the logits into this many rows: enough to shrink its partition, few enough to gather k columns.
-_FOLD = 32
 _BLOCK = 512  # about the square root of a large vocabulary, which makes the two running sums equally short
 
 
@@ -70,6 +70,19 @@ class Sampling:
             object.__setattr__(self, name, int(value) if kind is Integral else float(value))
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
 
+    @property
+    def penalises(self) -> bool:
+        return bool(
+            self.repeat_last_n and (self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+        )
+
+    @property
+    def reach(self) -> int:
+        """How many of the model's best tokens may matter."""
+        if self.penalises or max(self.logit_bias.values(), default=0) > 0 or (self.top_k <= 0 < self.temperature):
+            return sys.maxsize
+        return (self.top_k if self.temperature else 1) + len(self.logit_bias)
+
     @classmethod
     def from_file(cls, metadata: Mapping[str, Any], **given: Any) -> Sampling:
         """The settings given, with the file's recommendations, or else the defaults, for those absent or None."""
@@ -91,8 +104,7 @@ class Sampler:
         self._random = random.Random(None if sampling.seed in (None, -1) else sampling.seed)
         self._bias_ids = np.array(list(sampling.logit_bias), np.int64)
         self._bias = np.array(list(sampling.logit_bias.values()), np.float32)
-        penalises = sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        window = sampling.repeat_last_n if penalises else 0
+        window = sampling.repeat_last_n if sampling.penalises else 0
         self._recent = deque(map(int, prompt_ids), maxlen=None if window < 0 else window)
         self._counts = Counter(self._recent)
 
@@ -141,7 +153,7 @@ class Sampler:
 
     def _draw(self, scores: np.ndarray, best: float) -> int:
         s = self.sampling
-        ids = _largest(scores, s.top_k) if 0 < s.top_k < scores.size else None
+        ids = largest(scores, s.top_k) if 0 < s.top_k < scores.size else None
         gaps = (scores if ids is None else scores[ids]) - np.float32(best)
         if s.top_p < 1 or s.min_p > 0:
             kept = _likeliest(gaps, s.top_p, s.min_p)
@@ -169,7 +181,7 @@ def log_odds(logits: np.ndarray, token: int, alternatives: int) -> tuple[float, 
     if not np.isfinite(best):
         raise ModelError(_NOT_NUMBERS)
     log_total = float(best) + float(np.log(np.exp(logits - best).sum()))
-    ids = _largest(logits, alternatives) if alternatives else np.zeros(0, int)
+    ids = largest(logits, alternatives) if alternatives else np.zeros(0, int)
     likeliest = ids[np.argsort(-logits[ids], kind="stable")].tolist()
     return float(logits[token]) - log_total, [(id, float(logits[id]) - log_total) for id in likeliest]
 
@@ -184,7 +196,7 @@ def _likeliest(gaps: np.ndarray, top_p: float, min_p: float) -> np.ndarray:
     negligible = math.log((1 - top_p) * total / gaps.size) - 1e-3
     kept = np.flatnonzero(gaps >= max(floor, negligible))
     mass = np.cumsum(np.sort(np.exp(gaps[kept]))[::-1], dtype=np.float64)
-    return kept[_largest(gaps[kept], int(mass.searchsorted(top_p * total)) + 1)]
+    return kept[largest(gaps[kept], int(mass.searchsorted(top_p * total)) + 1)]
 
 
 def _quantile_index(weights: np.ndarray, share: float) -> int:
@@ -198,29 +210,6 @@ def _quantile_index(weights: np.ndarray, share: float) -> int:
         start = block * _BLOCK
     mass = np.cumsum(weights[start : start + _BLOCK], dtype=np.float64)
     return start + int(mass.searchsorted(share * mass[-1], side="right"))
-
-
-def _largest(values: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` largest values, in ascending order. Ties go to the lowest index."""
-    if count >= values.size:
-        return np.arange(values.size)
-    columns = values.size // _FOLD
-    if count * 8 > columns:
-        return _largest_by_partition(values, count)
-    # One pass finds each column's maximum. The largest values lie in the columns with the largest maxima.
-    maxima = values[: _FOLD * columns].reshape(_FOLD, columns).max(axis=0)
-    threshold = max(np.partition(maxima, -count)[-count], np.finfo(np.float32).min)
-    chosen = (np.arange(0, _FOLD * columns, columns)[:, None] + np.flatnonzero(maxima >= threshold)).ravel()
-    chosen = np.concatenate([chosen, np.arange(_FOLD * columns, values.size)])
-    return chosen[_largest_by_partition(values[chosen], min(count, chosen.size))]
-
-
-def _largest_by_partition(values: np.ndarray, count: int) -> np.ndarray:
-    threshold = np.partition(values, -count)[-count]
-    indices = np.flatnonzero(values >= threshold)
-    if indices.size > count:
-        indices = np.delete(indices, np.flatnonzero(values[indices] == threshold)[count - indices.size :])
-    return indices
 
 
 def _fits(name: str, value: Any) -> bool:

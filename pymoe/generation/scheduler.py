@@ -8,17 +8,19 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from queue import SimpleQueue
 
 import numpy as np
 
 from pymoe import interrupts
+from pymoe.engine.head import Logits, OutputHead
 from pymoe.engine.layout import TENTATIVE
 from pymoe.engine.runner import Runner
 from pymoe.engine.step import Piece
 from pymoe.engine.threads import Guard
 from pymoe.errors import InputError, PymoeError
+from pymoe.generation.drafts.lengths import Offer, StepCosts
 from pymoe.generation.job import Job
 from pymoe.generation.prefixes import PrefixCache, shared_length
 
@@ -45,16 +47,18 @@ class Activity:
     running: int = 0
     waiting: int = 0
     cache_bytes: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
     """Any thread may submit, wait and cancel."""
 
-    def __init__(self, runner: Runner, prefixes: PrefixCache, slots: int) -> None:
+    def __init__(self, runner: Runner, prefixes: PrefixCache, slots: int, head: OutputHead | None = None) -> None:
         if not hasattr(slots, "__index__") or not 1 <= slots <= runner.batch_tokens // 2:
             raise InputError(f"the number of parallel replies is {slots!r}; expected 1 to {runner.batch_tokens // 2}")
         self.prefixes, self.slots, self._runner = prefixes, slots, runner
-        self._totals = Activity(slots)
+        self._totals, self._head, self._costs = Activity(slots), head, StepCosts()
         self._jobs: dict[Job, None] = {}  # oldest first
         self._turn, self._hiring = Guard(), Guard()
         self._turner: int | None = None
@@ -156,7 +160,7 @@ class Scheduler:
             if job.has_begun or self._seat(job, active, readers):
                 readers.append(job)
         if not readers:
-            return batch
+            return self._with_drafts(batch)
         self._announce(active)  # the step will be a long one
         room = max(self._runner.batch_tokens // (_SHARE if batch else 1), 1)
         rows, oldest = self._runner.logit_rows, readers[0]
@@ -167,6 +171,28 @@ class Scheduler:
                 batch.append((job, piece))
                 room, rows = room - len(piece.ids), rows - piece.wanted
         return batch
+
+    def _with_drafts(self, batch: Batch) -> Batch:
+        """Each reply's most promising drafter competes for the step's room."""
+        room, best = min(self._runner.batch_tokens, self._runner.logit_rows) - len(batch), []
+        for job, _ in batch:
+            most = min(TENTATIVE, job.room - 1, room)
+            offers = [(Offer(drafter.chances(job.ids, most), drafter.seconds), drafter) for drafter in job.drafters]
+            if len(offers) > 1:
+                offers.sort(key=lambda pair: -self._costs.best_lengths(pair[:1], most)[0])
+            best.append(offers[0] if offers else (Offer(()), None))
+        if not any(offer.chances for offer, _ in best):
+            return batch
+        drafted, (_, lengths) = [], self._costs.best_lengths([offer for offer, _ in best], room)
+        for (job, piece), (_, drafter), length in zip(batch, best, lengths, strict=True):
+            start = time.perf_counter()
+            try:
+                draft = drafter.propose(piece.context, job.ids, length) if drafter and length else []
+            except (PymoeError, MemoryError):  # a damaged drafter is no reason to lose the reply
+                draft, job.drafters = [], []
+            job.decode_seconds += time.perf_counter() - start
+            drafted.append((job, Piece(piece.context, [*piece.ids, *draft], 1 + len(draft), tentative=len(draft))))
+        return drafted
 
     def _seat(self, job: Job, active: list[Job], readers: list[Job]) -> bool:
         """Give a job the best start that there is. False if one of the `readers` will soon have a better."""
@@ -209,7 +235,7 @@ class Scheduler:
     def _evaluate(self, batch: Batch) -> None:
         start = time.perf_counter()
         try:
-            logits = self._runner.step([piece for _, piece in batch], batch[0][0].taps)
+            logits, states = self._run(batch)
         except Exception as error:
             if isinstance(error, MemoryError):
                 self.prefixes.clear()
@@ -220,33 +246,69 @@ class Scheduler:
                 self._evaluate([member])
             return
         row, were_read = 0, [not job.sampled for job, _ in batch]
-        for job, piece in batch:
+        for (job, piece), own in zip(batch, states, strict=True):
             try:
-                self._record(job, piece, logits[row : row + piece.wanted])
+                self._record(job, piece, logits, row, own)
             except BaseException as error:  # a hook may raise anything, and it is for that job's caller
                 job.error = error
             row += piece.wanted
         seconds = time.perf_counter() - start
+        if not any(were_read):
+            self._costs.record(row, seconds)
         self._totals.steps += 1
         self._totals.seconds += seconds
         for (job, _), was_read in zip(batch, were_read, strict=True):
             job.prompt_seconds += seconds * was_read
             job.decode_seconds += seconds * (not was_read)
 
-    def _record(self, job: Job, piece: Piece, logits: np.ndarray) -> None:
-        if not job.sampled:
+    def _run(self, batch: Batch) -> tuple[Logits, Sequence[np.ndarray | None]]:
+        """The wanted logits, and each piece's final states if the model has a use for them."""
+        pieces, taps = [piece for _, piece in batch], batch[0][0].taps
+        if self._head is None:
+            return Logits(self._runner.step(pieces, taps)), [None] * len(batch)
+        wider = [
+            piece._replace(wanted=len(piece.ids)) if any(drafter.reads_prompt for drafter in job.drafters) else piece
+            for job, piece in batch
+        ]
+        rows = self._runner.step(wider, taps, as_states=True)
+        states = [rows[start:stop] for start, stop in pairwise(accumulate((p.wanted for p in wider), initial=0))]
+        wanted = [own[len(own) - piece.wanted :] for own, piece in zip(states, pieces, strict=True)]
+        return self._head.logits(np.concatenate(wanted)), states
+
+    def _record(self, job: Job, piece: Piece, logits: Logits, row: int, states: np.ndarray | None) -> None:
+        before, context = job.sampled, piece.context
+        if before:
+            kept = self._verify(job, piece, logits, row)
+            states = None if states is None else states[:kept]
+        else:
             self._totals.cached_tokens += 0 if job.has_begun else job.cached
             self._totals.prompt_tokens += len(piece.ids)
             job.has_begun = True
-            job.score(logits)
+            if job.scored < len(job.prompt):
+                job.score(logits.whole[row : row + piece.wanted])
             if piece.tentative:
-                self.prefixes.keep(job.schedule.key, piece.context, job.reusable, job.marks)
-            if job.unread:
-                return
-            self._news_time = 0  # a first token never waits
-        before = job.sampled
-        job.advance(logits[-1])
+                self.prefixes.keep(job.schedule.key, context, job.reusable, job.marks)
+            if not job.unread:
+                self._news_time = 0  # a first token never waits
+                job.advance(logits, row + piece.wanted - 1)
         self._totals.generated_tokens += job.sampled - before
+        for drafter in () if job.finish_reason else job.drafters:
+            drafter.follow(context, job.ids, states)
+
+    def _verify(self, job: Job, piece: Piece, logits: Logits, row: int) -> int:
+        """Sample on for as long as the draft has the same tokens. Returns how many of the piece's tokens stay."""
+        kept = 1
+        try:
+            job.advance(logits, row)
+            while kept < len(piece.ids) and not job.finish_reason and job.ids[-1] == piece.ids[kept]:
+                kept += 1
+                job.advance(logits, row + kept - 1)
+        finally:
+            piece.context.rewind(len(piece.context) - len(piece.ids) + kept)
+        job.drafted, job.accepted = job.drafted + piece.tentative, job.accepted + kept - 1
+        self._totals.drafted_tokens += piece.tentative
+        self._totals.accepted_tokens += kept - 1
+        return kept
 
     def _release(self, job: Job, active: Sequence[Job]) -> None:
         if job.context and not job.is_private and not job.error:

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from pymoe.files.formats import format_named
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Mixture, Value
 from pymoe.kernels._runtime import Kind
@@ -26,6 +27,12 @@ def rms(x: Value, epsilon: float, weight: np.ndarray | None = None) -> Value:
         factors = x.graph.constant(weight.reshape(-1, x.width))
         factors = factors if weight.size == x.size else factors.repeated(x.head_count)
     return x.graph.record(Kind.NORM, (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon)
+
+
+def centred(x: Value) -> Value:
+    """Less its mean, which makes `rms` a LayerNorm."""
+    averaging = np.full((1, 1, x.size), -1 / x.size, np.float32).view(np.uint8)
+    return x + x.graph.constant(np.ones(x.size)) * matmul(Matrix("mean", format_named("F32"), averaging), x)
 
 
 def unit_length(x: Value, epsilon: float) -> Value:
@@ -108,11 +115,12 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair j turns by the position times `frequencies[j]`, and grows by `magnitude`."""
+    """Pair j turns by (the position + `shift`) times `frequencies[j]`, and grows by `magnitude`."""
 
     frequencies: tuple[float, ...]
     adjacent: bool
     magnitude: float = 1
+    shift: int = 0
 
     def __call__(self, x: Value, start: int = 0) -> Value:
         """Turn each head's values from `start` on."""
@@ -122,6 +130,7 @@ class Rope:
         if not pairs:
             return x
         options = {"start": start, "pairs": pairs, "adjacent": self.adjacent, "magnitude": self.magnitude}
+        options["shift"] = self.shift
         if self not in graph.shared:
             frequencies = graph.constant(np.array(self.frequencies), np.float64)
             graph.share(self, graph.record(Kind.ANGLES, (frequencies,), 1, 2 * pairs, **options))

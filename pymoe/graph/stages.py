@@ -27,7 +27,7 @@ def plan_stages(graph: Graph, output: Op, kept: Collection[Op] = (), experts_apa
     for number, op in enumerate(graph.ops):
         if op not in needed:
             continue
-        level = max((levels[source] for source in op.sources), default=0)
+        level = max((levels.get(source, 0) for source in op.sources), default=0)  # a cache may be another graph's
         level = levels[op] = (level + 1) | 1 if op.kind in WIDE_KINDS else level + level % 2
         if experts_apart and op.kind == Kind.DOWN:
             stages[level, number, 0].append(op.sources[0])

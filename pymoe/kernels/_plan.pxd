@@ -26,7 +26,7 @@ cdef extern from "run.h" nogil:
     ctypedef struct pm_apply_options:
         int function
     ctypedef struct pm_rope_options:
-        int start, pairs
+        int start, pairs, shift
         bint adjacent
         float magnitude
     ctypedef struct pm_temperature_options:

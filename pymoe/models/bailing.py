@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from pymoe.checkpoints.names import Keys, Names
+from pymoe.checkpoints.names import DRAFT_HEAD, Keys, Names
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight
 from pymoe.errors import ModelError
@@ -23,18 +23,25 @@ def bailing(net: Network) -> Value:
     config = net.config
     if not config.flag("kda.safe_gate", True):
         raise ModelError(f"{config.full_key('kda.safe_gate')} is false; only the bounded gate is supported")
-    router, dense_layers = Router.from_keys(config), config.integer("leading_dense_block_count", 0)
-    limits, shared_limits = config.reals("swiglu_clamp_exp", 0), config.reals("swiglu_clamp_shexp", 0)
     h = net.embed()
     for layer in net.layers():
-        h = h + merge(layer, (_attention if layer.kv_heads else _delta_net)(layer, layer.norm("attn_norm", h)))
-        x = layer.norm("ffn_norm", h)
-        if layer.index < dense_layers:
-            y = dense(layer, x)
-        else:
-            y = routed(layer, x, router, limit=limits[layer.index]) + shared(layer, x, limit=shared_limits[layer.index])
-        h = (h + y).named("out")
+        h = _block(layer, h, is_recurrent=not layer.kv_heads)
     return net.logits(h)
+
+
+def _block(layer: Layer, h: Value, is_recurrent: bool = False) -> Value:
+    config = layer.config
+    h = h + merge(layer, (_delta_net if is_recurrent else _attention)(layer, layer.norm("attn_norm", h)))
+    x = layer.norm("ffn_norm", h)
+    if layer.index < config.integer("leading_dense_block_count", 0):
+        return (h + dense(layer, x)).named("out")
+    limit, shared_limit = (config.reals(f"swiglu_clamp_{part}", 0)[layer.index] for part in ("exp", "shexp"))
+    y = routed(layer, x, Router.from_keys(config), limit=limit) + shared(layer, x, limit=shared_limit)
+    return (h + y).named("out")
+
+
+def _draft_block(layer: Layer, h: Value) -> Value:
+    return layer.draft_norm(_block(layer, h), "layer_output_norm")
 
 
 def _attention(layer: Layer, x: Value) -> Value:
@@ -60,6 +67,8 @@ def taps(weight: Weight, _: Settings) -> Weight:
 
 TENSORS: Names = {
     **deepseek.TENSORS,
+    **DRAFT_HEAD,
+    "final_layernorm": "layer_output_norm",
     "word_embeddings": "token_embd",
     "mlp.gate.expert_bias": "exp_probs_b.bias",
     "self_attn.dense": "attn_output",
@@ -101,13 +110,13 @@ def rename(name: str, s: Settings) -> str:
 
 def limits(s: Settings, name: str) -> list[float] | None:
     listed = Settings({f"{name}[{layer}]": limit for layer, limit in enumerate(s.entries(name, []))}, s.path)
-    return [listed.real(f"{name}[{layer}]", default=0) for layer in range(s.layers)] if name in s else None
+    return [listed.real(f"{name}[{layer}]", default=0) for layer in range(s.blocks)] if name in s else None
 
 
 def keys(s: Settings) -> Keys:
     s.expect(no_kda_lora=True, kda_safe_gate=True, gated_attention_proj_granularity_type="head_wise")
     return deepseek.keys(s) | {
-        "attention.head_count_kv": [int(attends(layer, s)) for layer in range(s.layers)],
+        "attention.head_count_kv": [int(attends(layer, s)) for layer in range(s.blocks)],
         "ssm.conv_kernel": s.count("short_conv_kernel_size"),
         "kda.head_dim": s.head_size,
         "kda.safe_gate": True,
@@ -120,4 +129,4 @@ def keys(s: Settings) -> Keys:
 
 
 CLASSES = ("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
-FAMILIES = [Family("bailingmoe3", bailing, CLASSES, keys, TENSORS, complete, rename)]
+FAMILIES = [Family("bailingmoe3", bailing, CLASSES, keys, TENSORS, complete, rename, _draft_block)]

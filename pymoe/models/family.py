@@ -8,7 +8,7 @@ import numpy as np
 from pymoe.checkpoints.names import Keys, Names
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.values import Value
-from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.network import Layer, Network
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Family:
     complete: Callable[[Settings], Settings] = lambda settings: settings
     #: Applied to a checkpoint's names before `tensors`. An empty name drops the tensor.
     rename: Callable[[str, Settings], str] = lambda name, settings: name
-    keeps_draft_blocks: bool = False
+    #: A draft head's block and last norm, for families whose files may end in one.
+    draft_block: Callable[[Layer, Value], Value] | None = None
     #: Divisors of the rotation's frequencies, where the settings call for them.
     rope_divisors: Callable[[Settings], np.ndarray | None] = lambda settings: None
     #: Tokens by role (such as `eot`) that the tokenizer's own files do not name.

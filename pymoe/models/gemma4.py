@@ -1,11 +1,14 @@
 """Gemma 4: a dense network beside routed experts, each between norms of its own. The file says which parts exist."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from pymoe.checkpoints.names import DECODER, SANDWICH_NORMS, Keys, Names, decoder_keys, sliding_layers
 from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
-from pymoe.graph.functions import EVERYTHING, apply, attend, remember, rms
+from pymoe.graph.functions import EVERYTHING, Rope, apply, attend, join, remember, rms
+from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import merge, projections, sliding
 from pymoe.models.blocks.experts import dense, routed
@@ -13,24 +16,47 @@ from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
 from pymoe.models.family import Family
 
+ASSISTANT = "gemma4-assistant"
+
 
 def gemma4(net: Network) -> Value:
     h = net.embed() * net.width**0.5
     extra = _per_layer_inputs(net, h)
     caches: dict[bool, Value] = {}
     for layer in net.layers():
-        h = h + layer.norm("post_attention_norm", _attention(layer, layer.norm("attn_norm", h), caches))
-        y = dense(layer, layer.norm("ffn_norm", h), "geglu")
-        if "ffn_gate_inp" in layer:
-            y = layer.norm("post_ffw_norm_1", y) + layer.norm("post_ffw_norm_2", _mixture(layer, h))
-        h = h + layer.norm("post_ffw_norm", y)
-        if extra:
-            gated = apply("gelu", layer.linear("inp_gate", h, extra.width)) * extra.head(layer.index)
-            h = h + layer.norm("post_norm", layer.linear("proj", gated, net.width))
-        if "layer_output_scale" in layer:
-            h = h * layer.vector("layer_output_scale", 1)
-        h.named("out")
+        h = _block(layer, h, _attention(layer, layer.norm("attn_norm", h), caches), extra)
+    for local, cache in caches.items():
+        net.graph.share(("cache", local), cache)
     return net.logits(h, cap=net.config.real("final_logit_softcapping", 0))
+
+
+def assistant(net: Network, model: Value) -> tuple[Value, Matrix]:
+    """The draft head of the model with those logits: its final state joined to the one to feed back, and its matrix.
+
+    It runs at the last position in the model's cache, for the token after that.
+    """
+    table = model.graph.names["token_embd"].op.matrices[0]
+    both = join(net.embed(table) * table.columns**0.5, net.graph.input(table.columns).named("input"))
+    h = net.linear("nextn.pre_projection", both, net.width)
+    for layer in net.layers(drafts=True):
+        if not (cache := model.graph.shared.get(("cache", layer.is_local()))):
+            raise ModelError(f"the model has no cache of the kind that the assistant's layer {layer.index} reads")
+        q = layer.linear("attn_q", layer.norm("attn_norm", h)).heads(layer.heads)
+        h = _block(layer, h, _read(layer, q, cache, replace(_rope(layer), shift=1)))
+    state = net.norm("output_norm", h)
+    return join(state, net.linear("nextn.post_projection", state, table.columns)), net.head
+
+
+def _block(layer: Layer, h: Value, attended: Value, extra: Value | None = None) -> Value:
+    h = h + layer.norm("post_attention_norm", attended)
+    y = dense(layer, layer.norm("ffn_norm", h), "geglu")
+    if "ffn_gate_inp" in layer:
+        y = layer.norm("post_ffw_norm_1", y) + layer.norm("post_ffw_norm_2", _mixture(layer, h))
+    h = h + layer.norm("post_ffw_norm", y)
+    if extra:
+        gated = apply("gelu", layer.linear("inp_gate", h, extra.width)) * extra.head(layer.index)
+        h = h + layer.norm("post_norm", layer.linear("proj", gated, h.size))
+    return (h * layer.vector("layer_output_scale", 1) if "layer_output_scale" in layer else h).named("out")
 
 
 def _mixture(layer: Layer, h: Value) -> Value:
@@ -42,7 +68,7 @@ def _attention(layer: Layer, x: Value, caches: dict[bool, Value]) -> Value:
     """The last layers store nothing: they read the latest cache of their own kind, sliding or full."""
     config, local = layer.config, layer.is_local()
     width = config.integer("attention.key_length_swa", least=1) if local else layer.head_width
-    rope = rotary(layer, adjacent=False, local=local, divided=not local)
+    rope = _rope(layer)
     stores = layer.index < config.layer_count - config.integer("attention.shared_kv_layers", 0)
     wanted = 1 if not stores else 3 if "attn_v" in layer or "attn_qkv" in layer else 2
     q, *stored = projections(layer, x, layer.heads * width, *[layer.kv_heads * width] * 2, wanted=wanted)
@@ -52,8 +78,15 @@ def _attention(layer: Layer, x: Value, caches: dict[bool, Value]) -> Value:
         caches[local] = remember(rope(layer.norm("attn_k_norm", k)), rms(v, layer.network.epsilon), window)
     if local not in caches:
         raise ModelError(f"{config.full_key('attention.shared_kv_layers')} leaves layer {layer.index} no cache to read")
-    q = rope(layer.norm("attn_q_norm", q.heads(layer.heads)))
-    return merge(layer, attend(q, caches[local], scale=1).named("attn_heads"))
+    return _read(layer, q.heads(layer.heads), caches[local], rope)
+
+
+def _read(layer: Layer, q: Value, cache: Value, rope: Rope) -> Value:
+    return merge(layer, attend(rope(layer.norm("attn_q_norm", q)), cache, scale=1).named("attn_heads"))
+
+
+def _rope(layer: Layer) -> Rope:
+    return rotary(layer, adjacent=False, local=layer.is_local(), divided=not layer.is_local())
 
 
 def _per_layer_inputs(net: Network, h: Value) -> Value | None:

@@ -1,10 +1,12 @@
 """Nemotron-H with experts, Puzzle included: each layer is one mixer, Mamba-2, attention or experts."""
 
+import re
+
 import numpy as np
 
-from pymoe.checkpoints.names import Keys, Names, adjacent_pairs, decoder_keys, router_keys
+from pymoe.checkpoints.names import DRAFT_HEAD, Keys, Names, adjacent_pairs, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
-from pymoe.graph.functions import apply, scan
+from pymoe.graph.functions import apply, centred, scan
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
 from pymoe.models.blocks.experts import Router, dense, routed, shared
@@ -23,6 +25,11 @@ def nemotron(net: Network) -> Value:
             y = attention(layer, x, rope=None) if layer.integer("attention.head_count_kv") else _mamba(layer, x)
         h = (h + y).named("out")
     return net.logits(h)
+
+
+def _draft_block(layer: Layer, h: Value) -> Value:
+    h = h + attention(layer, layer.norm("attn_norm", h), rope=None)
+    return layer.draft_norm(centred(h + _mixture(layer, layer.norm("post_attention_norm", h))))
 
 
 def _mixture(layer: Layer, x: Value) -> Value:
@@ -48,6 +55,9 @@ def _mamba(layer: Layer, x: Value) -> Value:
 
 
 TENSORS: Names = {
+    **DRAFT_HEAD,
+    "final_layernorm": "nextn.shared_head_norm",
+    "second_norm": "post_attention_norm",
     "embeddings": "token_embd",
     "norm_f": "output_norm",
     "lm_head": "output",
@@ -86,6 +96,7 @@ def complete(s: Settings) -> Settings:
 def keys(s: Settings) -> Keys:
     s.expect(mlp_hidden_act="relu2", mamba_hidden_act="silu")
     kinds = s.per_layer("layers_block_type", *MAMBA, *ATTENTION, *MOE)
+    drafts = s.blocks - s.layers
     blocks = Settings({f"block {index}": own for index, own in enumerate(s.entries("block_configs", []))}, s.path)
 
     def in_moe_layers(name: str) -> list[int]:
@@ -95,13 +106,14 @@ def keys(s: Settings) -> Keys:
         ]
 
     counts, widths = in_moe_layers("num_experts_per_tok"), in_moe_layers("moe_intermediate_size")
+    attending = [kind in ATTENTION for kind in kinds] + [True] * drafts
     return {
         **decoder_keys(s.but(num_experts_per_tok=max(counts), moe_intermediate_size=max(widths))),
         **router_keys(s),
         **({"expert_used_count": counts, "expert_feed_forward_length": widths} if blocks.values else {}),
         # These two arrays are all that tells the kinds of layer apart.
-        "feed_forward_length": widths,
-        "attention.head_count_kv": [s.count("num_key_value_heads") if kind in ATTENTION else 0 for kind in kinds],
+        "feed_forward_length": widths + [max(widths)] * drafts,
+        "attention.head_count_kv": [s.count("num_key_value_heads") * attends for attends in attending],
         "attention.layer_norm_epsilon": s.real("layer_norm_epsilon"),
         "rope.scaling.finetuned": False,
         "ssm.conv_kernel": s.count("conv_kernel"),
@@ -114,11 +126,17 @@ def keys(s: Settings) -> Keys:
     }
 
 
-def without_draft(name: str, _: Settings) -> str:
-    return "" if name.startswith("mtp.") else name
+def fold_draft(name: str, s: Settings) -> str:
+    """The head's attention layer and its layer of experts become one block. Puzzle's head is of another kind."""
+    if not name.startswith("mtp."):
+        return name
+    name = name.replace("mtp.layers.1.norm.", "mtp.layers.1.second_norm.")
+    return "" if "block_configs" in s else re.sub(r"^mtp\.layers\.[01]\.", f"layers.{s.layers}.", name)
 
 
 CLASSES = ("NemotronHForCausalLM", "NemotronHPuzzleForCausalLM")
 FAMILIES = [
-    Family("nemotron_h_moe", nemotron, CLASSES, keys, TENSORS, complete, without_draft, splitting_rule="pixtral")
+    Family(
+        "nemotron_h_moe", nemotron, CLASSES, keys, TENSORS, complete, fold_draft, _draft_block, splitting_rule="pixtral"
+    )
 ]

@@ -23,10 +23,14 @@ def qwen35(net: Network) -> Value:
     h = net.embed()
     for layer in net.layers():
         recurrent = layer.integer("attention.recurrent_layers", (layer.index + 1) % interval)
-        h = h + (_delta_net if recurrent else _attention)(layer, layer.norm("attn_norm", h))
-        x = layer.norm("post_attention_norm", h)
-        h = (h + routed(layer, x) + shared(layer, x)).named("out")
+        h = _block(layer, h, bool(recurrent))
     return net.logits(h)
+
+
+def _block(layer: Layer, h: Value, is_recurrent: bool = False) -> Value:
+    h = h + (_delta_net if is_recurrent else _attention)(layer, layer.norm("attn_norm", h))
+    x = layer.norm("post_attention_norm", h)
+    return (h + routed(layer, x) + shared(layer, x)).named("out")
 
 
 def _attention(layer: Layer, x: Value) -> Value:
@@ -137,6 +141,6 @@ FAMILIES = [
         TENSORS,
         complete=with_defaults(partial_rotary_factor=0.25),
         rename=draft_after_layers,
-        keeps_draft_blocks=True,
+        draft_block=lambda layer, h: layer.draft_norm(_block(layer, h)),
     )
 ]

@@ -21,6 +21,8 @@ class Metrics(Collector):
             ("prompt_tokens", "Tokens of prompts that were evaluated.", activity.prompt_tokens),
             ("cached_tokens", "Tokens of prompts that were found in the cache.", activity.cached_tokens),
             ("generated_tokens", "Tokens generated.", activity.generated_tokens),
+            ("drafted_tokens", "Tokens that were guessed ahead.", activity.drafted_tokens),
+            ("accepted_tokens", "Those of them that replies kept.", activity.accepted_tokens),
             ("steps", "Passes through the model.", activity.steps),
             ("step_seconds", "Time spent in them, sampling included.", activity.seconds),
         ):

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pymoe.errors import InputError, ModelError
-from pymoe.generation.sampler import Sampler, Sampling, _largest
+from pymoe.generation.sampler import Sampler, Sampling
+from pymoe.kernels.selection import largest
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -69,7 +70,7 @@ def test_draws_equal_the_reference(sampling, size, allowed_share):
 @given(st.integers(1, 20000), st.integers(1, 60), st.sampled_from([2, 50, 10**6]))
 def test_largest_equals_a_stable_sort_despite_ties(size, count, levels):
     values = np.random.default_rng(size).integers(levels, size=size).astype(np.float32)
-    assert _largest(values, count).tolist() == sorted(np.argsort(-values, kind="stable")[:count])
+    assert largest(values, count).tolist() == sorted(np.argsort(-values, kind="stable")[:count])
 
 
 def test_draws_from_the_whole_vocabulary_equal_the_reference():

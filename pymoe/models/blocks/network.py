@@ -129,6 +129,10 @@ class Layer(Tensors):
     def head_width(self) -> int:
         return self.config.integer("attention.key_length", self.network.width // self.heads, least=1, most=MAX_WIDTH)
 
+    def draft_norm(self, h: Value, name: str = "nextn.shared_head_norm") -> Value:
+        """A draft head's last norm, or else the model's."""
+        return self.norm(name, h) if name in self else self.network.norm("output_norm", h)
+
     def is_local(self, period: int | None = None) -> bool:
         """Whether the layer has a window: by a flag for each layer, or all but every `period`-th."""
         key = "attention.sliding_window_pattern"
@@ -167,16 +171,19 @@ class Network(Tensors):
         rows = self.graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,))
         return rows.named(table.name.removesuffix(".weight"))
 
-    def layers(self) -> Iterator[Layer]:
-        for index in range(self.config.layer_count):
+    def layers(self, drafts: bool = False) -> Iterator[Layer]:
+        for index in range(self.config.block_count if drafts else self.config.layer_count):
             self.graph.layer = index
             yield Layer(self, index)
         self.graph.layer = None
 
     def logits(self, h: Value, scale: float = 1, cap: float = 0) -> Value:
         """The final norm and the head, which is the embedding unless the file has its own."""
-        head = self.matrix("output", self.embeddings.rows, self.width) if "output" in self else self.embeddings
-        return matmul(head if scale == 1 else head.times(scale), self.norm("output_norm", h), cap)
+        return matmul(self.head if scale == 1 else self.head.times(scale), self.norm("output_norm", h), cap)
+
+    @cached_property
+    def head(self) -> Matrix:
+        return self.matrix("output", self.embeddings.rows, self.width) if "output" in self else self.embeddings
 
 
 def _runnable(tensor: Tensor) -> Tensor:

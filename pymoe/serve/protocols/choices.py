@@ -88,5 +88,7 @@ class Choices(Answer):
             "prompt_per_second": round(result.timings.prompt_per_second, 2),
             "predicted_n": result.usage.completion_tokens,
             "predicted_per_second": round(result.timings.decode_per_second, 2),
+            "draft_n": result.timings.drafted_tokens,
+            "draft_n_accepted": result.timings.accepted_tokens,
         }
         return {"expert_layers": list(self.streams[0].schedule), "timings": timings}

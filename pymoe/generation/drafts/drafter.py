@@ -1,0 +1,43 @@
+"""What every source of drafts does for one reply."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from pymoe.engine.cache import Context
+
+#: Old evidence counts this much less with each token.
+_MEMORY = 0.97
+_PRIOR_TRIALS = 3
+
+
+class Rate:
+    """How often guesses have been right of late. Without evidence it returns to the prior, and so gets tried again."""
+
+    def __init__(self, prior: float) -> None:
+        self._prior, self._hits, self._trials = prior, 0.0, 0.0
+
+    def __float__(self) -> float:
+        return (self._hits + _PRIOR_TRIALS * self._prior) / (self._trials + _PRIOR_TRIALS)
+
+    def record(self, hits: int, trials: int) -> None:
+        self._hits, self._trials = _MEMORY * self._hits + hits, _MEMORY * self._trials + trials
+
+
+class Drafter(ABC):
+    """`ids` are the reply's so far. The `context` holds all of them but the last."""
+
+    #: Whether `follow` needs the states of the prompt's tokens too.
+    reads_prompt = False
+    #: What proposing one token takes.
+    seconds = 0.0
+
+    @abstractmethod
+    def chances(self, ids: list[int], most: int) -> list[float]:
+        """For each token that it could propose, the chance that it and all before it are accepted."""
+
+    @abstractmethod
+    def propose(self, context: Context, ids: list[int], count: int) -> list[int]: ...
+
+    def follow(self, context: Context, ids: list[int], states: np.ndarray | None) -> None:  # noqa: B027
+        """After each step, with the final states [tokens, width] of the tokens that the context has gained."""
