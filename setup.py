@@ -1,6 +1,8 @@
 """Build the Cython modules. Kernel files are compiled once for each instruction set; nothing else gets such flags."""
 
 import os
+import platform
+import sys
 import sysconfig
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +36,12 @@ ARM_FLAGS = {
 }
 MACHINE_FLAGS = {"x86_64": X86_FLAGS, "aarch64": ARM_FLAGS, "arm64": ARM_FLAGS}
 MACHINE = sysconfig.get_platform().rsplit("-", 1)[-1]
+if MACHINE.startswith("universal"):  # one set of flags cannot serve two architectures, so build for this Mac's alone
+    MACHINE = platform.machine()
+    os.environ.setdefault("ARCHFLAGS", f"-arch {MACHINE}")
+    os.environ.setdefault("_PYTHON_HOST_PLATFORM", f"macosx-11.0-{MACHINE}")
+if MACHINE not in MACHINE_FLAGS:
+    print(f"warning: pymoe has only scalar kernels for {MACHINE}, which are about four times slower", file=sys.stderr)
 ISA_FLAGS = {"scalar": ["-DPM_PORTABLE"], **MACHINE_FLAGS.get(MACHINE, {})}
 
 MODULES = {

@@ -63,7 +63,9 @@ def load(
     """
     place = placement_for(memory_budget, prefer_resident)
     engine = Engine(resolve(source, progress), threads, override_kv, (cache_type_k, cache_type_v), place)
-    drafts = DraftSources(engine, draft, None if draft_model is None else resolve(draft_model, progress), exact_head)
+    drafts = DraftSources(
+        engine, draft, None if draft_model is None else resolve(draft_model, progress, heads=True), exact_head
+    )
     return Model(
         engine,
         expert_layers,

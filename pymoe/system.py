@@ -43,15 +43,21 @@ def cpu_limit(root: Path = Path("/")) -> int:
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """One for each physical core that the process may use: a core's second thread adds no bandwidth."""
+    """One for each physical core that the process may use: a core's second thread adds no bandwidth.
+
+    Efficiency cores are left out, unless the process has no others.
+    """
     topology = root / "sys/devices/system/cpu"
-    cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in usable_cpus()}
-    return min(len(cores), cpu_limit(root))
+    cpus = usable_cpus() - _listed(root / "sys/devices/cpu_atom/cpus") or usable_cpus()
+    cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    return min(_mac_number("hw.perflevel0.physicalcpu") or len(cores), cpu_limit(root))
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that the process could fill without swapping, cgroup limits included."""
     available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if percent := _mac_number("kern.memorystatus_level"):  # what `memory_pressure` calls free
+        available = available * percent // 100
     if kilobytes := _field(root / "proc/meminfo", "MemAvailable:"):
         available = kilobytes * 1024
     for folder in _cgroup_folders("memory", root):
@@ -165,6 +171,14 @@ def _advise(memory: np.ndarray, advice: int) -> None:
     if _LINUX:
         before = memory.ctypes.data % mmap.PAGESIZE
         _libc().madvise(ctypes.c_void_p(memory.ctypes.data - before), ctypes.c_size_t(memory.nbytes + before), advice)
+
+
+def _mac_number(name: str) -> int:
+    """0 where the system has no such value."""
+    value, size = ctypes.c_int(0), ctypes.c_size_t(4)
+    if sys.platform == "darwin":
+        _libc().sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
 
 
 @cache

@@ -1,14 +1,17 @@
 """The project as a whole: the manual's examples and links, and the direction of imports."""
 
+import argparse
 import ast
 import re
 from graphlib import TopologicalSorter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from golden_models import model_path
 
 import pymoe
+from pymoe.cli.main import COMMANDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,6 +50,15 @@ def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
     assert page.name in PAGES[0].read_text("utf-8") or page == PAGES[0]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_manual_lists_every_command_and_flag(name):
+    page, parser = (ROOT / "docs" / "commands.md").read_text("utf-8"), argparse.ArgumentParser(add_help=False)
+    import_module(f"pymoe.cli.{name}").add_arguments(parser)
+    words = set(re.findall(r"-[\w-]+", page))
+    assert f"## `pymoe {name}`" in page
+    assert [a.option_strings for a in parser._actions if a.option_strings and not words & {*a.option_strings}] == []
 
 
 def test_every_public_name_is_there():

@@ -3,14 +3,20 @@
 
 enum { FETCH_COLUMNS = 32 }; /* columns between calls of fetch_some */
 
-typedef enum { F32, F16, BF16 } float_kind;
+typedef enum { F32, F16, BF16, F8 } float_kind;
 
-INLINE size_t bytes_of(float_kind kind) { return kind == F32 ? 4 : 2; }
+INLINE size_t bytes_of(float_kind kind) { return kind == F32 ? 4 : kind == F8 ? 1 : 2; }
+
+/* E4M3, moved up to a half's exponent, is that half times 256, subnormals included. Its NaN reads as 480. */
+INLINE vf load_f8(const void *from) {
+    const vu bytes = (vu)load_i8(from);
+    return low_halves((bytes & 0x7f) << 7 | (bytes & 0x8000)) * 256.0f;
+}
 
 INLINE vf load_weights(const uint8_t *from, float_kind kind, int count) {
     uint8_t padded[sizeof(vf)] = {0};
     if (count < LANES) from = memcpy(padded, from, (size_t)count * bytes_of(kind));
-    return kind == F32 ? load(from) : kind == F16 ? load_f16(from) : load_bf16(from);
+    return kind == F32 ? load(from) : kind == F16 ? load_f16(from) : kind == F8 ? load_f8(from) : load_bf16(from);
 }
 
 INLINE void add_columns(vf sums[][FLOAT_ROWS], const uint8_t *const *rows, const float *const *inputs, int column,
@@ -85,9 +91,11 @@ INLINE void dequantize(const uint8_t *weights, float *values, size_t count, floa
 FLOAT_FORMAT(F32)
 FLOAT_FORMAT(F16)
 FLOAT_FORMAT(BF16)
+FLOAT_FORMAT(F8)
 
 void PER_ISA(pm_install_floats)(pm_format formats[PM_FORMAT_LIMIT]) {
     formats[0] = (pm_format){1, 4, multiply_F32, dequantize_F32};
     formats[1] = (pm_format){1, 2, multiply_F16, dequantize_F16};
     formats[30] = (pm_format){1, 2, multiply_BF16, dequantize_BF16};
+    formats[43] = (pm_format){1, 1, multiply_F8, dequantize_F8};
 }

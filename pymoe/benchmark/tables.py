@@ -3,8 +3,11 @@
 import csv
 import io
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from pymoe.files.text import as_cell
 
 Row = Mapping[str, Any]
 DERIVED = "\\* Derived: the time for depth and prompt together, less that for the depth alone."
@@ -28,9 +31,21 @@ def figure(value: float | None, style: str, unit: float = 1) -> str:
 
 
 def speed_table(rows: Sequence[Row]) -> str:
-    header = ["engine", "test", "threads", "median t/s", "mean t/s", "ratio", "MB/token", "bandwidth"]
+    models = {row["model_filename"] for row in rows}
+    header = [
+        "model",
+        "engine",
+        "test",
+        "threads",
+        "median t/s",
+        "mean t/s",
+        "ratio",
+        "MB/token",
+        "bandwidth",
+    ]
     body = [
         [
+            f"{os.path.basename(row['model_filename'])}, {row['model_size'] / 1e9:.2f} GB" if len(models) > 1 else "",
             row["engine"],
             row["test"] + " \\*" * row["derived"],
             str(row["n_threads"]),
@@ -39,10 +54,21 @@ def speed_table(rows: Sequence[Row]) -> str:
             figure(row["ratio"], ".2f"),
             figure(row["bytes_per_token"] and row["bytes_per_token"] + row["cache_bytes"], ",.1f", 1e6),
             f"{row['bandwidth_share']:.0%} of {row['read_bandwidth'] / 1e9:.1f} GB/s" if row["read_bandwidth"] else "",
+            _settings(row),
         ]
         for row in rows
     ]
-    return markdown(header, body, 2) + f"\n\n{DERIVED}" * any(row["derived"] for row in rows)
+    return markdown([*header, "settings"], body, 3) + f"\n\n{DERIVED}" * any(row["derived"] for row in rows)
+
+
+def _settings(row: Row) -> str:
+    """As flags. Those that are off are left out."""
+    flags = {"-lec": "expert_layers", "-ctk": "type_k", "-ctv": "type_v"}
+    for field in "expert_floor", "expert_rescale", "memory_budget", "prefer_resident", "override_kv":
+        flags[f"--{field.replace('_', '-')}"] = field
+    return " ".join(
+        flag if row[field] is True else f"{flag} {row[field]}" for flag, field in flags.items() if row[field]
+    )
 
 
 def profile_table(row: Row) -> str:
@@ -71,5 +97,5 @@ def csv_table(rows: Sequence[Row]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, fields, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows({name: as_cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue().removesuffix("\n")

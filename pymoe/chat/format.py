@@ -1,7 +1,7 @@
 """What a chat format states: how it is recognised, parsed and constrained, and what its templates need."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from pymoe.chat.lark import Lark
@@ -44,6 +44,10 @@ class Format:
 
     def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
         """Change checked messages, and the template's variables, to suit the templates of this format."""
+
+    def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """Calls, each a name and arguments, as text for templates that would leave them out."""
+        return "\n".join(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
 
     def opened(self, text: str) -> str:
         """What the template rendered, made to end where the reply begins."""

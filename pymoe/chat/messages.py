@@ -21,30 +21,6 @@ def checked_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     return [_checked_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def without_system_role(messages: list[Message]) -> list[Message]:
-    """The conversation with the text of each system message in front of the next user message."""
-    merged, waiting = [], []
-    for message in messages:
-        if message["role"] == "system":
-            waiting.append(message["content"])
-        elif message["role"] == "user" and waiting:
-            merged.append(message | {"content": "\n".join([*waiting, message["content"]])})
-            waiting = []
-        else:
-            merged.append(message)
-    return [*merged, {"role": "user", "content": "\n".join(waiting)}] if waiting else merged
-
-
-def with_string_arguments(messages: list[Message]) -> list[Message]:
-    """The conversation with each call's arguments as JSON text."""
-
-    def encoded(call: Message) -> Message:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": arguments}}
-
-    return [m | {"tool_calls": list(map(encoded, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
-
-
 def _checked_message(given: Any, where: str) -> Message:
     if not isinstance(given, Mapping):
         raise InputError(f"{where} is of type {type(given).__name__}; expected an object with a role and content")

@@ -79,15 +79,22 @@ class ReplyParser:
         raise NotImplementedError
 
     def _schema(self, name: str) -> Schema:
-        if name not in self._tools:
+        return self._tools[self._offered(name)]
+
+    def _offered(self, name: str) -> str:
+        """Models add the prefix of other formats to a tool's name, or leave out the tool's own."""
+        if name in self._tools:
+            return name
+        bare = name.removeprefix("functions.")
+        if len(found := [tool for tool in self._tools if bare in (tool, tool.partition(".")[2] or tool)]) != 1:
             raise Unreadable
-        return self._tools[name]
+        return found[0]
 
     def _add_calls(self, *calls: ToolCall) -> None:
         """Sends all of `calls`, or none if one names a tool that was not offered."""
-        if not calls or any(call.name not in self._tools for call in calls):
+        if not calls:
             raise Unreadable
-        for call in calls:
+        for call in [ToolCall(self._offered(call.name), call.arguments) for call in calls]:
             if self._parallel or not self._calls:
                 self._calls.append(call)
                 self._fresh.append(Delta(tool_call=call))

@@ -16,7 +16,9 @@ from jinja2.visitor import NodeTransformer
 
 from pymoe.errors import InputError, ModelError
 
-MAX_SECONDS = 5.0
+#: Of the thread's processor time. Some templates look at every pair of messages, so each pair adds a little.
+MAX_SECONDS, PAIR_SECONDS = 5.0, 2e-5
+_LONGEST = 600
 MAX_LENGTH = 1 << 25  # characters: several times the text of a million tokens
 _MAX_INTEGER_BITS = 1 << 12
 # These take a width or a count, and would allocate that much before their result could be measured.
@@ -24,7 +26,23 @@ _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson
 _MAX_PADDING = 1 << 12
 _WIDE_FIELD = re.compile(r"[%:][-+ #<>^=.]{0,3}\d{5}")
 
-_deadline: ContextVar[float] = ContextVar("deadline")
+
+class _Allowance:
+    """The processor's clock is slow to read, and cannot have run out before the wall's."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._end, self._look_at = seconds, time.thread_time() + seconds, time.monotonic() + seconds
+
+    def is_spent(self) -> bool:
+        if time.monotonic() < self._look_at:
+            return False
+        left = self._end - time.thread_time()
+        self._look_at = time.monotonic() + left
+        return left <= 0
+
+
+_allowance: ContextVar[_Allowance] = ContextVar("allowance")
+_variables: ContextVar[Mapping[str, Any]] = ContextVar("variables")
 
 
 class Rejection(InputError):
@@ -48,20 +66,23 @@ def compile_template(source: str) -> Template:
 
 
 def render_template(template: Template, variables: Mapping[str, Any]) -> str:
-    _deadline.set(time.monotonic() + MAX_SECONDS)
+    _allowance.set(_Allowance(min(MAX_SECONDS + PAIR_SECONDS * len(variables.get("messages", ())) ** 2, _LONGEST)))
+    earlier = _variables.set(variables)
     try:
         return template.render(variables)
     except InputError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
         raise Rejection(f"the chat template failed on this conversation: {_one_line(error)}") from error
+    finally:
+        _variables.reset(earlier)
 
 
 def _check(length: int = 0) -> None:
     if length > MAX_LENGTH:
         raise InputError(f"the chat template made a text or list of {length} items; expected at most {MAX_LENGTH}")
-    if time.monotonic() > _deadline.get():
-        raise InputError(f"the chat template did not finish in {MAX_SECONDS:g} seconds")
+    if (allowance := _allowance.get()).is_spent():
+        raise InputError(f"the chat template did not finish in {round(allowance.seconds, 2):g} seconds")
 
 
 # Taking the context keeps Jinja from running these filters while it compiles.
@@ -97,6 +118,11 @@ def _join(pieces: Iterable[str]) -> str:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
     concat = staticmethod(_join)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """A template may collect things in lists of its own."""
+        is_own = isinstance(obj, list) and not any(obj is given for given in _variables.get().values())
+        return (is_own and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":

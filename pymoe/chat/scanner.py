@@ -40,6 +40,12 @@ class Scanner:
     def recorded(self) -> str:
         return "".join(self._recorded)
 
+    def give_back(self, text: str) -> None:
+        """Unread the end of what was read."""
+        if text:
+            self._text, self._position = text + self._text[self._position :], 0
+            self._recorded = [self.recorded().removesuffix(text)]
+
     def peek(self, *markers: str) -> Reading[str]:
         """The longest marker that comes next, or an empty string."""
         while not self.closed and self.ends_inside(*markers):
@@ -101,21 +107,26 @@ class Scanner:
             raise Unreadable
         return text
 
-    def bracketed(self, quotes: str = '"') -> Reading[str]:
-        """The text from the bracket that comes next to its partner. Brackets in quoted strings do not count."""
-        pieces = [(yield from self.expect(*"{[("))]
-        depth, quote = 1, ""
-        while depth:
-            # Outside a string, `<` begins the next tag: a closing bracket was forgotten.
-            markers = (quote, "\\" + quote, "\\\\") if quote else (*"{[()]}<", *quotes)
-            marker = yield from self.stream(pieces.append, *markers)
-            if marker in ("", "<"):
+    def quoted(self, quote: str) -> Reading[str]:
+        """The rest of a string, with its escapes as they are. The closing quote is passed."""
+        pieces: list[str] = []
+        while (marker := (yield from self.stream(pieces.append, quote, "\\" + quote, "\\\\"))) != quote:
+            if not marker:
                 raise Unreadable
             pieces.append(marker)
-            if quote:
-                quote = "" if marker == quote else quote
-            elif marker in quotes:
-                quote = marker
+        return "".join(pieces)
+
+    def bracketed(self) -> Reading[str]:
+        """The text from the bracket that comes next to its partner. Brackets in quoted strings do not count."""
+        pieces = [(yield from self.expect(*"{[("))]
+        depth = 1
+        while depth:
+            marker = yield from self.stream(pieces.append, *"{[()]}<\"'")
+            if marker in ("", "<"):  # outside a string, `<` begins the next tag: a closing bracket was forgotten
+                raise Unreadable
+            pieces.append(marker)
+            if marker in "\"'":
+                pieces += (yield from self.quoted(marker)), marker
             else:
                 depth += 1 if marker in "{[(" else -1
         return "".join(pieces)

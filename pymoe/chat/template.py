@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pymoe.chat.format import Format
 from pymoe.chat.formats import FORMATS, detect_format
-from pymoe.chat.messages import Message, checked_messages, with_string_arguments, without_system_role
+from pymoe.chat.messages import Message, checked_messages
 from pymoe.chat.parser import ReplyParser
+from pymoe.chat.probes import needed_remedies
+from pymoe.chat.remedies import REMEDIES, Conversation, Remedy
 from pymoe.chat.values import Tools, tool_schemas
-from pymoe.errors import InputError, ModelError
+from pymoe.errors import ContextError, InputError, ModelError
 from pymoe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -64,7 +67,7 @@ class ChatTemplate:
         if not isinstance(self._source, str) or not isinstance(self._tool_source, str):
             raise ModelError(f"{_KEY} is not text; expected a Jinja template")
         self._compiled: dict[str, Template] = {}
-        self._has_system_role: dict[str, bool] = {}
+        self._remedies: dict[tuple[str, str], frozenset[Remedy]] = {}
 
     def source(self, tools: Tools | None = None) -> str:
         """The template's text. Some files have a second one for conversations with tools."""
@@ -85,19 +88,20 @@ class ChatTemplate:
         One that is far beyond `ctx_size` is refused before it is tokenized. Marks take further renderings.
         """
         source = self.source(tools)
-        format = FORMATS[detect_format(source)](source)
+        name = detect_format(source)
+        format = FORMATS["hermes" if name == "plain" and tools else name](source)  # which most models can imitate
         given = {name: value for name, value in (variables or {}).items() if value is not None}
         if tool_schemas(tools):
             given["tools"] = [_full_tool(tool) for tool in tools or ()]
         try:
             conversation, given = self._disarmed([checked_messages(messages), given])
-            format.adapt(conversation, given)
+            if continues and (conversation[-1]["role"] != "assistant" or "tool_calls" in conversation[-1]):
+                raise InputError("continue_final_message needs a last message from the assistant, with no tool calls")
+            if ctx_size is not None and len(conversation) > ctx_size:
+                raise ContextError(f"there are {len(conversation)} messages, but the context holds {ctx_size} tokens")
+            conversation, given = _adapted(Conversation(conversation, given, format), self._remedies_for(format))
         except (RecursionError, TypeError):
             raise InputError("the conversation nests too deeply or holds a value that is not JSON") from None
-        if not format.has_developer_role:
-            conversation = [m | {"role": "system"} if m["role"] == "developer" else m for m in conversation]
-        if any(message["role"] == "system" for message in conversation) and not self._knows_system_role(source):
-            conversation = without_system_role(conversation)
         if continues:
             text, begun = self._open_text(source, conversation, given), _rearmed(conversation[-1]["content"])
         else:
@@ -120,8 +124,6 @@ class ChatTemplate:
 
     def _open_text(self, source: str, messages: list[Message], given: Mapping[str, Any]) -> str:
         last = messages[-1]
-        if last["role"] != "assistant" or "tool_calls" in last or last["content"] is None:
-            raise InputError("continue_final_message needs a last message from the assistant, with no tool calls")
         opened = [*messages[:-1], last | {"content": last["content"] + _CUT}]
         text, cut, _ = self._text(source, opened, {**given, "add_generation_prompt": False}).rpartition(_CUT)
         if not cut:
@@ -129,7 +131,7 @@ class ChatTemplate:
         return text
 
     def _text(self, source: str, messages: list[Message], given: Mapping[str, Any]) -> str:
-        from pymoe.chat.sandbox import Rejection, compile_template, render_template
+        from pymoe.chat.sandbox import compile_template, render_template
 
         if source not in self._compiled:
             self._compiled[source] = compile_template(source)
@@ -140,33 +142,18 @@ class ChatTemplate:
             "strftime_now": lambda format: datetime.now().strftime(format),
             **given,
         }
-        try:
-            return render_template(self._compiled[source], variables | {"messages": messages})
-        except Rejection as error:
-            if not isinstance(error.__cause__, TypeError) or not any("tool_calls" in m for m in messages):
-                raise
-        # Those templates also add the arguments to a string.
-        return render_template(self._compiled[source], variables | {"messages": with_string_arguments(messages)})
+        return render_template(self._compiled[source], variables | {"messages": messages})
 
     def _token_text(self, token: int | None) -> str:
         return "" if token is None else self.tokenizer.decode([token], special=True)
 
-    def _knows_system_role(self, source: str) -> bool:
-        """Some templates reject a system message, and some drop it without a word."""
-        if source not in self._has_system_role:
-            probe = [{"role": "system", "content": _MARK}, {"role": "user", "content": "?"}]
-            try:
-                self._has_system_role[source] = _MARK in self._text(source, probe, {})
-            except InputError:
-                self._has_system_role[source] = not self._renders(source, probe[1:])
-        return self._has_system_role[source]
+    def _remedies_for(self, format: Format) -> frozenset[Remedy]:
+        def render(messages: list[Message], variables: dict[str, Any], remedies: Collection[Remedy]) -> str:
+            return self._text(format.template, *_adapted(Conversation(deepcopy(messages), variables, format), remedies))
 
-    def _renders(self, source: str, messages: list[Message]) -> bool:
-        try:
-            self._text(source, messages, {})
-        except InputError:
-            return False
-        return True
+        if (key := (format.template, format.name)) not in self._remedies:
+            self._remedies[key] = needed_remedies(render)
+        return self._remedies[key]
 
     def _partings(self, source: str, messages: list[Message], given: Mapping[str, Any], text: str) -> list[int]:
         """Where `text` parts from the next user turn's, and from those with another first or last question.
@@ -213,6 +200,15 @@ class ChatTemplate:
             pieces.append(text[position : found[0] + 1])
             position = found[0] + 1
         return _MARK.join([*pieces, text[position:]])
+
+
+def _adapted(c: Conversation, remedies: Collection[Remedy]) -> tuple[list[Message], dict[str, Any]]:
+    if not c.format.has_developer_role:
+        c.messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in c.messages]
+    for remedy in filter(remedies.__contains__, REMEDIES):
+        remedy(c)
+    c.format.adapt(c.messages, c.variables)
+    return c.messages, c.variables
 
 
 def _common_length(text: str, other: str) -> int:

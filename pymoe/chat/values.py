@@ -1,6 +1,8 @@
 """Tools' arguments: strict JSON, and bare text that takes its type from the tool's schema."""
 
+import ast
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -54,6 +56,33 @@ def strict_json(text: str) -> Any:
     return value
 
 
+def loose_json(text: str) -> Any:
+    """Also with space around it, line breaks in its strings, or Python's quotes, words and trailing commas."""
+    try:
+        try:
+            value = json.loads(text, strict=False)
+        except ValueError:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of escapes such as \d
+                value = ast.literal_eval(_JsonWords().visit(ast.parse(text.strip(), mode="eval")))
+            if isinstance(value, tuple):  # "1,000" is no list
+                raise Unreadable from None
+        return strict_json(json.dumps(value))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise Unreadable from None
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(json.loads(node.id)) if node.id in ("true", "false", "null") else node
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := loose_json(text), dict):
+        raise Unreadable
+    return value
+
+
 def call_from_object(value: Any) -> ToolCall:
     """Reads `{"name": ..., "arguments": ...}`, as the JSON formats write a call."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
@@ -61,7 +90,7 @@ def call_from_object(value: Any) -> ToolCall:
     # An object that has a name and other fields, but no arguments, is data about the tool.
     arguments = value.get("arguments", value.get("parameters", {} if value.keys() <= {"name", "type"} else None))
     if isinstance(arguments, str):
-        arguments = strict_json(arguments.strip())
+        arguments = loose_json(arguments)
     if not isinstance(arguments, dict):
         raise Unreadable
     return ToolCall(value["name"], arguments)
@@ -71,13 +100,13 @@ def typed_value(text: str, kinds: frozenset[str], as_json: str | None = None) ->
     """The value of bare `text` where `kinds` are allowed. `as_json` stands in for it when it is tried as JSON."""
     if kinds == {"string"}:
         return text
+    if "string" not in kinds:
+        return loose_json(text if as_json is None else as_json)
     try:
         value = strict_json(text if as_json is None else as_json)
     except Unreadable:
-        if "string" not in kinds:
-            raise
         return text
-    return value if "string" not in kinds or _KIND_OF_TYPE[type(value)] in kinds - {"string"} else text
+    return value if _KIND_OF_TYPE[type(value)] in kinds - {"string"} else text
 
 
 def parameter_kinds(tool: Schema, key: str) -> frozenset[str]:

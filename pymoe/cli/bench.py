@@ -1,8 +1,10 @@
 """`pymoe bench`: speed by llama-bench's method, alone or alternating with other engines."""
 
 import argparse
+import math
 import re
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from pymoe.benchmark.comparison import OURS, compare
@@ -14,6 +16,7 @@ from pymoe.benchmark.timing import Stopwatch
 from pymoe.cli.console import note, print_json, progress_bar
 from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_engine
 from pymoe.errors import InputError
+from pymoe.schedules.syntax import format_counts
 from pymoe.session import check_fit
 from pymoe.system import default_threads
 
@@ -21,7 +24,7 @@ PEER_ROUNDS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
+    add_model_argument(parser, flags=True, several=True)
     lists = parser.add_argument_group("tests", "Each takes a list such as 128,512, and may be repeated.")
     for short, long, least, what in (
         ("-p", "--n-prompt", 0, "tokens of prefill, or 0 for none (default: 512)"),
@@ -40,22 +43,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rounds", type=int, metavar="N", help=f"turns for each engine (default: {PEER_ROUNDS} or 1)")
     parser.add_argument("--profile", action="store_true", help="also show the time of each operation")
-    parser.add_argument("-o", "--output", choices=("md", "json", "csv"), default="md", help="(default: md)")
+    parser.add_argument("-o", "--output", choices=("md", "json", "jsonl", "csv"), default="md", help="(default: md)")
     parser.add_argument("--json", action="store_const", dest="output", const="json", help="the same as -o json")
-    add_running_arguments(parser, skip=("-t",))
+    schedules = "--expert-layers", "--layer-expert-count", "-lec"
+    parser.add_argument(*schedules, dest="schedules", action="append", metavar="SPEC", help="a schedule; repeatable")
+    add_running_arguments(parser, skip=("-t", "--expert-layers"))
 
 
 def run(args: argparse.Namespace) -> None:
-    rows = _measure(args)
-    if args.output == "json":
-        print_json(rows)
+    rows = []
+    for model, schedule in product(args.models, args.schedules or [None]):
+        args.model, args.expert_layers = model, schedule
+        rows += _measure(args)
+    if args.output.startswith("json"):
+        for value in [rows] if args.output == "json" else rows:
+            print_json(value)
         return
     print(speed_table(rows) if args.output == "md" else csv_table(rows))
     show: Callable[[str], None] = print if args.output == "md" else note
     for row in rows:
         if "profile" in row:
             show(f"\n{profile_table(row)}")
-    note(f"{rows[0]['model_filename']} on {rows[0]['cpu_info']}, with {rows[0]['isa']} kernels")
+    names = ", ".join(dict.fromkeys(row["model_filename"] for row in rows))
+    note(f"{names} on {rows[0]['cpu_info']}, with {rows[0]['isa']} kernels")
 
 
 def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -77,7 +87,23 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
 
     with progress_bar("bench", rounds * len(list(plan)) * (1 + len(peers)), "test") as advance:
         rows = compare(watches, peers, plan, rounds, advance)
+    settings = {
+        "type_k": args.cache_type_k,
+        "type_v": args.cache_type_v,
+        "expert_layers": format_counts(schedule, engine.graph.mixtures),
+        "expert_floor": max(schedule.floors.values(), default=0),
+        "expert_rescale": schedule.rescale,
+        "memory_budget": engine.placement.reads.budget if engine.placement.reads else None,
+        "prefer_resident": args.prefer_resident,
+        "override_kv": " ".join(args.override_kv or ()),
+    }
+    tensors = engine.file.tensors.values()
     for row in rows:
+        row |= settings if row["engine"] == OURS else dict.fromkeys(settings)
+        row |= {
+            "model_size": sum(t.data.nbytes for t in tensors),
+            "model_n_params": sum(math.prod(t.shape) for t in tensors),
+        }
         if args.profile and row["engine"] == OURS:
             case = Case(*(row[field] for field in Case._fields))
             row["profile"] = profile(watches[case.n_threads], case, plan.repetitions)

@@ -1,12 +1,12 @@
 """`pymoe chat`: a conversation in the terminal. Replies go to stdout; reasoning and speeds go to stderr."""
 
 import argparse
-import io
+import json
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from importlib import import_module
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 from pymoe.cli.console import note
 from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
@@ -18,81 +18,95 @@ from pymoe.cli.replies import (
     opening_messages,
     reply_options,
     show,
+    speeds,
 )
-from pymoe.errors import ContextError, InputError
+from pymoe.errors import ContextError, InputError, PymoeError
+from pymoe.files.atomic import refuse_replacing, write_whole
+from pymoe.files.text import read_text, text_lines
 from pymoe.schedules.syntax import format_counts
 
 _HELP = """\
 /experts [SPEC]  show or change the schedule: 4, or 8,8,4,... or 0-7:8,9-20:4, or a file
+/system [TEXT]   show or change the system message
+/read FILE       put a file's text in front of the next message
+/regen           answer the last message again
+/save FILE       write the conversation as JSON
 /clear           start a new conversation
 /exit            leave, as Ctrl-D does
 Ctrl-C stops a reply. A line that ends in \\ goes on in the next."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser, optional=True)
+    add_model_argument(parser, optional=True, flags=True)
     add_reply_arguments(parser)
     add_running_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     chat = _Chat(args)
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
-    if sys.stdin.isatty():
-        with suppress(ImportError):
-            import_module("readline")  # gives `input` line editing and history
-        note(_HELP)
-    for text in _messages():
+    commands: dict[str, Callable[[str], None]] = {
+        "/experts": chat.change_schedule,
+        "/system": chat.change_system,
+        "/read": chat.read,
+        "/regen": lambda _: chat.regenerate(),
+        "/save": chat.save,
+        "/clear": lambda _: chat.clear(),
+        **dict.fromkeys(("/help", "/?"), lambda _: note(_HELP)),
+    }
+    for text in _messages(_typed_lines() if sys.stdin.isatty() else text_lines(sys.stdin, "standard input")):
         word, _, rest = text.strip().partition(" ")
         try:
             if word in ("/exit", "/quit"):
                 return
-            if word == "/experts":
-                chat.change_schedule(rest.strip())
-            elif word == "/clear":
-                chat.clear()
-            elif word == "/help" or (word.startswith("/") and word[1:].isalpha()):
-                note(_HELP if word == "/help" else f"there is no command {word}; see /help")
+            if word in commands:
+                commands[word](rest.strip())
+            elif word.startswith("/") and word[1:].isalpha():
+                note(f"there is no command {word}; see /help")
             elif word:
                 chat.answer(text)
-        except InputError as error:
+        except PymoeError as error:
             note(f"pymoe: error: {error}{'; /clear starts afresh' if isinstance(error, ContextError) else ''}")
 
 
-def _messages() -> Iterator[str]:
-    lines: list[str] = []
+def _typed_lines() -> Iterator[str]:
+    """A paste is one line, whatever line breaks it holds."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    note(_HELP + "\n")
+    editor: PromptSession[str] = PromptSession(output=create_output(always_prefer_tty=True))
+    line = ""
     while True:
         try:
-            line = input(("... " if lines else "\n> ") if sys.stdin.isatty() and sys.stdout.isatty() else "")
+            yield (line := editor.prompt("... " if line.endswith("\\") else "> "))
         except EOFError:
-            yield "\n".join(lines)
             return
         except KeyboardInterrupt:  # one that came just too late for a reply must not lose the conversation
-            if not sys.stdin.isatty():
-                raise
-            note("\nCtrl-D or /exit leaves the chat.")
-            lines = []
-            continue
-        lines.append(line.removesuffix("\\"))
+            note("Ctrl-D or /exit leaves the chat.")
+
+
+def _messages(lines: Iterator[str]) -> Iterator[str]:
+    begun: list[str] = []
+    for line in lines:
+        begun.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
-            yield "\n".join(lines)
-            lines = []
+            yield "\n".join(begun)
+            begun = []
+    yield "\n".join(begun)
 
 
 class _Chat:
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self._options, self._model = (
-            args,
-            reply_options(args),
-            open_model(args, hint=False, chat_template=chat_template(args)),
-        )
+        self._args, self._options, self._system = args, reply_options(args), opening_messages(args)
+        self._model = open_model(args, hint=False, chat_template=chat_template(args))
         self._model.submit([[0]], **{name: self._options[name] for name in SAMPLING_FLAGS})  # refuses bad settings
+        self._inputs = [self._model.path, args.system_prompt_file, args.chat_template_file, args.expert_layers]
         self.clear()
         hint_at_rescaling(self._model)
 
     def clear(self) -> None:
-        self._history = opening_messages(self._args)
+        self._history: list[dict[str, Any]] = []
+        self._attached: list[str] = []
 
     def change_schedule(self, spec: str) -> None:
         if spec:
@@ -100,23 +114,54 @@ class _Chat:
             self._model.schedule = self._model.make_schedule(spec, **rules)
         note(f"experts: {format_counts(self._model.schedule, self._model.expert_limits)}")
 
+    def change_system(self, text: str) -> None:
+        self._system = [{"role": "system", "content": text}] if text else self._system
+        note(f"system: {self._system[0]['content'] if self._system else '(none)'}")
+
+    def read(self, name: str) -> None:
+        self._attached.append(read_text(path := _path(name)))
+        self._inputs.append(path)
+        note(f"{path} goes with the next message")
+
+    def save(self, name: str) -> None:
+        refuse_replacing(path := _path(name), *self._inputs)
+        with write_whole(path) as file:
+            file.write(json.dumps(self._system + self._history, ensure_ascii=False, indent=1).encode(errors="replace"))
+        note(f"wrote {path}")
+
+    def regenerate(self) -> None:
+        if not self._history:
+            raise InputError("there is no reply to write again")
+        if self._options["seed"] not in (None, -1):  # the same seed would give the same reply
+            self._options["seed"] += 1
+        self._reply(self._history[:-1])
+
     def answer(self, text: str) -> None:
-        messages = [*self._history, {"role": "user", "content": text}]
-        stream = self._model.stream_chat(messages, **self._options)
+        self._reply([*self._history, {"role": "user", "content": "\n\n".join([*self._attached, text])}])
+        self._attached = []
+
+    def _reply(self, messages: list[dict[str, Any]]) -> None:
+        stream = self._model.stream_chat(self._system + messages, **self._options)
         usual = signal.signal(signal.SIGINT, lambda *_: stream.close())
         try:
             show(stream)
             reply = stream.result()
-            usage, timings = reply.usage, reply.timings
-            if usage.completion_tokens:
+            if reply.usage.completion_tokens:
                 self._history = [*messages, reply.message]
         finally:
             signal.signal(signal.SIGINT, usual)
-        read = usage.prompt_tokens - usage.cached_tokens
+        read, cached = reply.usage.prompt_tokens - reply.usage.cached_tokens, reply.usage.cached_tokens
         facts = [
-            f"prompt: {read} at {timings.prompt_per_second:.1f} tokens/s, {usage.cached_tokens} cached",
-            f"reply: {usage.completion_tokens} at {timings.decode_per_second:.1f} tokens/s",
+            f"prompt: {read} at {reply.timings.prompt_per_second:.1f} tokens/s, {cached} cached",
+            f"reply: {reply.usage.completion_tokens} at {speeds(reply.timings)}",
             *["stopped"] * (reply.finish_reason == "cancelled"),
             *["the context is full"] * fills_context(reply, self._options),
         ]
         note("; ".join(facts))
+
+
+def _path(name: str) -> Path:
+    """Terminals put quotes around a file that is dropped on them."""
+    if not name:
+        raise InputError("this command needs the name of a file")
+    return Path(name.strip("'\"")).expanduser()

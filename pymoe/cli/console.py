@@ -7,11 +7,15 @@ import os
 import sys
 from typing import Any
 
-from pymoe.errors import InputError
+from pymoe.errors import InputError, PymoeError
 from pymoe.files.text import decode_text, read_text
 from pymoe.progress import progress_bar
 
-__all__ = ["add_text_arguments", "note", "print_json", "progress_bar", "text_argument"]
+__all__ = ["UsageError", "add_text_arguments", "note", "print_json", "progress_bar", "text_argument"]
+
+
+class UsageError(PymoeError):
+    """The command line does not parse."""
 
 
 def note(message: str) -> None:

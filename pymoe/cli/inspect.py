@@ -1,21 +1,28 @@
 """`pymoe inspect`: what a model is made of and what a token costs, without running it."""
 
 import argparse
+import tempfile
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from pymoe.benchmark.bandwidth import read_bandwidth
-from pymoe.cli.console import print_json
+from pymoe.benchmark.forecast import tokens_per_second
+from pymoe.benchmark.tables import markdown
+from pymoe.cli.console import note, print_json
 from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_engine
 from pymoe.engine.costs import weight_bytes
 from pymoe.engine.engine import Engine
+from pymoe.errors import ModelError
 from pymoe.placement.choice import budget_for
 from pymoe.placement.disk import forecast
 from pymoe.placement.disk.division import Footprint
 from pymoe.schedules.schedule import Schedule
 from pymoe.schedules.syntax import format_counts
-from pymoe.system import default_threads
+from pymoe.sources.paths import Source, in_cache
+from pymoe.system import available_memory, default_threads
 
+_USUAL_CONTEXT, _WORKING_BYTES = 8192, 500 << 20
 _RULES = {
     "rescale": "rescaling",
     "floors": "a floor on weights",
@@ -30,25 +37,82 @@ _RULES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.add_argument("--estimate", action="store_true", help="for a local file too, say if it fits and how fast")
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
     add_running_arguments(parser, skip=("-t",))
 
 
 def run(args: argparse.Namespace) -> None:
-    engine = open_engine(args, threads=1, reads_in=False)
-    facts = _facts(engine, chosen_schedule(args, engine), engine.context_size(args.ctx_size))
-    facts["budget"] = _budget(engine, facts, args.memory_budget)
+    if not (facts := _published(args)):
+        engine = open_engine(args, threads=1, reads_in=False)
+        facts = _facts(engine, chosen_schedule(args, engine), engine.context_size(args.ctx_size))
+        facts["budget"] = _budget(engine, facts, args.memory_budget)
+        facts["quantizations"] = [_outlook(engine.file.path.stem, engine, args)] if args.estimate else []
     if args.json:
         print_json(facts)
         return
     for label, text in _summary(facts).items():
         print(_printable(f"{label:<18}{text}"))
+    if facts["quantizations"]:
+        print(f"\n{_outlook_table(facts['quantizations'])}")
     if args.tensors:
         width = max(len(tensor["name"]) for tensor in facts["tensors"])
         print()
         for tensor in facts["tensors"]:
             shape = " x ".join(map(str, tensor["shape"]))
             print(_printable(f"{tensor['name']:<{width}}  {tensor['type']:<8}{shape:>20}{_size(tensor['bytes']):>12}"))
+
+
+def _published(args: argparse.Namespace) -> dict[str, Any] | None:
+    """For GGUF files on the Hub that are not here yet, from their headers alone."""
+    source = Source.parse(args.model)
+    if source.is_local or in_cache(source):
+        return None
+    from pymoe.sources.hub import download_headers
+
+    with tempfile.TemporaryDirectory() as folder:
+        facts, outlooks = None, []
+        for name, path in download_headers(source, Path(folder)).items():
+            try:
+                engine = open_engine(argparse.Namespace(**vars(args) | {"model": path}), threads=1, reads_in=False)
+            except ModelError as error:
+                note(_printable(f"{name} cannot run: {error}"))
+                continue
+            outlooks.append(_outlook(name, engine, args))
+            if facts is None:
+                facts = _facts(engine, chosen_schedule(args, engine), engine.context_size(args.ctx_size))
+                facts |= {"path": f"{source.place}/{name}", "budget": None}
+        if facts is None and any(Path(folder).iterdir()):
+            raise ModelError(f"none of the files of {source.place} can run")
+    return facts and facts | {"quantizations": sorted(outlooks, key=lambda row: row["bytes"])}
+
+
+def _outlook(name: str, engine: Engine, args: argparse.Namespace) -> dict[str, Any]:
+    schedule, size = chosen_schedule(args, engine), sum(tensor.nbytes for tensor in engine.file.tensors.values())
+    ctx_size = engine.context_size(args.ctx_size or min(_USUAL_CONTEXT, engine.context_length))
+    return {
+        "name": name,
+        "bytes": size,
+        "bytes_per_token": weight_bytes(engine.runner.logits, schedule),
+        "ctx_size": ctx_size,
+        "fits": size + engine.runner.storage.layout.bytes_for(ctx_size) + _WORKING_BYTES <= available_memory(),
+        "tokens_per_second": tokens_per_second(engine.graph, schedule),
+    }
+
+
+def _outlook_table(rows: list[dict[str, Any]]) -> str:
+    header = ["file", "size", "read per token", f"fits with {rows[0]['ctx_size']:,} tokens", "tokens/s, if it fits"]
+    body = [
+        [
+            _printable(row["name"]),
+            _size(row["bytes"]),
+            _size(row["bytes_per_token"]),
+            "yes" if row["fits"] else "no",
+            f"{row['tokens_per_second']:.1f}",
+        ]
+        for row in rows
+    ]
+    return markdown(header, body)
 
 
 def _facts(engine: Engine, schedule: Schedule, ctx_size: int) -> dict[str, Any]:

@@ -3,14 +3,20 @@
 import argparse
 import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import NoReturn
 
 from pymoe._version import __version__
-from pymoe.cli.console import note
+from pymoe.cli.console import UsageError, note
+from pymoe.cli.foreign import add_foreign_flags, passed_note
 from pymoe.errors import PymoeError
+from pymoe.files.atomic import refuse_replacing
 
 #: Each is a module `pymoe.cli.<name>` with `add_arguments(parser)` and `run(args)`, imported only when it is chosen.
 COMMANDS = {
@@ -23,41 +29,48 @@ COMMANDS = {
     "trace": "record which experts each token runs, as a report or as data",
     "graph": "draw a layer with its shapes, formats and expert count",
     "inspect": "describe a model",
+    "models": "list or remove the models in the cache",
     "convert": "write a GGUF file from a checkpoint or another GGUF file",
     "schedule": "copy a model with a schedule in its metadata",
     "prune": "copy a model without the experts that a text needs least",
     "tokenize": "print the token ids of a text",
 }
 
+#: The arguments that may name files which a command reads.
+_INPUTS = ("model", "file", "spec", "expert_layers", "imatrix")
 _DISTRIBUTED = ("run", "bench", "serve")
 
 # A shell reports death by a signal as 128 plus its number.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
-class _UsageError(PymoeError):
-    """The command line does not parse."""
+class _Terminated(BaseException):
+    """Has the number of the signal."""
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _UsageError(f"{message} (see `{self.prog} --help`)")
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
     _use_utf8()
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with _ending_on_signals(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {_printable(str(message))}")
+            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return status
+    except _Terminated as stop:
+        return 128 + stop.args[0]
     except KeyboardInterrupt:
         note("")
         return _INTERRUPTED
     except BrokenPipeError:
         _abandon_stdout()
         return _BROKEN_PIPE
-    except _UsageError as error:
+    except UsageError as error:
         return _fail(str(error), 2)
     except PymoeError as error:
         return _fail(str(error))
@@ -76,14 +89,26 @@ def _dispatch(argv: list[str]) -> int:
         command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         if argv[:1] == [name]:
             import_module(f"pymoe.cli.{name}").add_arguments(command)
+            if command.get_default("named_models") is not None:
+                add_foreign_flags(command)
         if name in _DISTRIBUTED:
             command.add_argument(
                 "--distributed", action="store_true", help="share the experts among the ranks of mpiexec"
             )
     try:
-        args = parser.parse_args(argv or ["--help"])
+        args, unknown = parser.parse_known_args(argv or ["--help"])
     except SystemExit:  # --help and --version have printed
         return 0
+    if unknown:
+        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    if hasattr(args, "named_models") and (wrong := import_module("pymoe.cli.options").settle_model(args)):
+        commands.choices[args.command].error(wrong)
+    if passed := passed_note(args):
+        note(f"note: no effect here: {passed}")
+    if getattr(args, "output", None) and args.command != "bench":
+        # `schedule` only changes metadata, and is meant to be used in place.
+        names = [name for name in _INPUTS if (name, args.command) != ("model", "schedule")]
+        refuse_replacing(args.output, *(getattr(args, name, None) for name in names))
     run = import_module(f"pymoe.cli.{args.command}").run
     args.afterwards = []  # what `open_model` has to say once the command is done
     if getattr(args, "distributed", False):
@@ -93,6 +118,24 @@ def _dispatch(argv: list[str]) -> int:
     for report in args.afterwards:
         report()
     return status or 0
+
+
+@contextmanager
+def _ending_on_signals() -> Iterator[None]:
+    """As an exception, so that partial files are removed on the way out."""
+
+    def end(number: int, _: object) -> NoReturn:
+        raise _Terminated(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, end)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _use_utf8() -> None:
@@ -113,7 +156,10 @@ def _fail(message: str, status: int = 1) -> int:
         sys.stdout.flush()
     except OSError:
         _abandon_stdout()
-    # Messages quote files from strangers, whose control characters must not reach a terminal.
-    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(message.splitlines()))
-    note(f"pymoe: error: {line}")
+    note(f"pymoe: error: {_printable(message)}")
     return status
+
+
+def _printable(message: str) -> str:
+    """Messages quote files from strangers, whose control characters must not reach a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(message.splitlines()))

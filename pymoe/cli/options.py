@@ -1,6 +1,7 @@
 """The flags of every command that runs a model, and opening the model that they describe."""
 
 import argparse
+import os
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from pymoe.cli.console import note
 from pymoe.engine.engine import Engine
 from pymoe.engine.layout import CACHE_TYPES
 from pymoe.engine.step import ExpertReads
+from pymoe.files.atomic import refuse_replacing
 from pymoe.files.overrides import parse_overrides
 from pymoe.generation.drafts.sources import DraftSources
 from pymoe.model import Model
@@ -17,12 +19,36 @@ from pymoe.schedules.schedule import Schedule
 from pymoe.sources.paths import DEFAULT_MODEL, resolve
 
 
-def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+def add_model_argument(
+    parser: argparse.ArgumentParser, optional: bool = False, flags: bool = False, several: bool = False
+) -> None:
+    """With `flags`, llama.cpp's may name the model instead, and `settle_model` is to be called after parsing."""
     what = "a GGUF file, a checkpoint folder, or a Hub id owner/repo[:TYPE]"
-    if optional:
-        parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"{what} (default: %(default)s)")
-    else:
-        parser.add_argument("model", help=what)
+    what += f" (default: {DEFAULT_MODEL})" if optional else "; any number" * several
+    if not flags:
+        parser.add_argument("model", nargs="?" if optional else None, default=DEFAULT_MODEL, help=what)
+        return
+    parser.add_argument("model", nargs="*" if several else "?", default=DEFAULT_MODEL if optional else None, help=what)
+    names = "-m", "--model", "-hf", "-hfr", "--hf-repo"
+    parser.add_argument(*names, dest="named_models", action="append", default=[], metavar="MODEL", help="the same")
+
+
+def settle_model(args: argparse.Namespace) -> str | None:
+    """Sets `args.model`, and `args.models` for commands that take several. Returns what is wrong, if anything."""
+    several = isinstance(args.model, list)
+    given = (args.model if several else [args.model]) + args.named_models
+    args.models = [model for model in given if model is not None and model is not DEFAULT_MODEL] or given[:1] or [None]
+    args.model = args.models[0]
+    if args.model is None:
+        return "the following arguments are required: model"
+    return None if several or len(args.models) == 1 else f"found the models {', '.join(args.models)}; expected one"
+
+
+def integer(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"invalid int value: {text!r:.40}") from None
 
 
 def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...] = ()) -> None:
@@ -33,7 +59,13 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
         if flags[0] not in skip:
             group.add_argument(*flags, **options)  # type: ignore[arg-type]
 
-    add("-t", "--threads", type=int, metavar="N", help="threads (default: one for each usable core)")
+    add(
+        "-t",
+        "--threads",
+        type=lambda text: None if text == "-1" else integer(text),
+        metavar="N",
+        help="threads (default: one for each usable core)",
+    )
     add("-c", "--ctx-size", type=int, metavar="N", help="the most tokens in a context (default: the model's)")
     add(
         "--expert-layers",
@@ -64,6 +96,8 @@ def open_engine(args: argparse.Namespace, threads: int | None = None, reads_in: 
         return args.open_shared(*settings)
     place = placement_for(args.memory_budget, args.prefer_resident) if reads_in else None
     engine = Engine(resolve(args.model, progress=True), *settings, place)
+    if isinstance(output := getattr(args, "output", None), str) and args.command != "bench":
+        refuse_replacing(output, *engine.file.paths)
     if reads := engine.placement.reads:
         if args.memory_budget is None:
             note(
@@ -83,9 +117,11 @@ def open_model(args: argparse.Namespace, hint: bool = True, **options: Any) -> M
     that an error stands alone."""
     engine = open_engine(args)
     if hasattr(args, "draft"):
-        path = None if args.model_draft is None else resolve(args.model_draft, progress=True)
+        path = None if args.model_draft is None else resolve(args.model_draft, progress=True, heads=True)
         options["drafts"] = DraftSources(engine, args.draft, path, args.exact_head)
     model = Model(engine, chosen_schedule(args, engine), **{"ctx_size": args.ctx_size} | options)
+    if engine.runner.kernels.name == "scalar" and "PYMOE_ISA" not in os.environ:
+        note("warning: this build has no vector kernels for this processor, and is about four times slower for it")
     if hint:
         hint_at_rescaling(model)
     return model

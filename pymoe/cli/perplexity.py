@@ -10,7 +10,7 @@ from pymoe.quality.perplexity import Quality
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
+    add_model_argument(parser, flags=True)
     add_text_arguments(parser, "the text")
     parser.add_argument("-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens in a chunk (default: 512)")
     parser.add_argument("--chunks", type=int, default=-1, metavar="N", help="the most chunks to use (default: all)")

@@ -3,15 +3,16 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterable
 from typing import Any
 
-from pymoe.cli.console import note
+from pymoe.cli.console import note, progress_bar
 from pymoe.errors import InputError
 from pymoe.files.text import read_text
 from pymoe.generation.drafts.sources import MODES
-from pymoe.results import Completion, Event, Reply
+from pymoe.generation.stream import Stream
+from pymoe.results import Completion, Reply, Timings
 
+_LONG_PROMPT = 512
 #: By the name of the setting: its flags, as llama.cpp spells them, its type and what it does.
 SAMPLING_FLAGS: dict[str, tuple[tuple[str, ...], type, str]] = {
     "temperature": (("--temp", "--temperature"), float, "0 always takes the likeliest token"),
@@ -86,9 +87,22 @@ def fills_context(result: Completion | Reply, options: dict[str, Any]) -> bool:
     return result.finish_reason == "length" and result.usage.completion_tokens != options["max_tokens"]
 
 
-def show(events: Iterable[Event]) -> None:
+def speeds(timings: Timings) -> str:
+    drafts = f", with {timings.accepted_tokens} of {timings.drafted_tokens} drafted tokens kept"
+    return f"{timings.decode_per_second:.1f} tokens/s" + drafts * bool(timings.drafted_tokens)
+
+
+def read_prompt(stream: Stream) -> None:
+    """With a progress bar, if it is long."""
+    total = stream.usage.prompt_tokens
+    with progress_bar("prompt", total, "token", show=total > _LONG_PROMPT) as advance:
+        stream.wait_for_prompt(advance)
+
+
+def show(stream: Stream) -> None:
+    read_prompt(stream)
     is_reasoning, ends_line = False, False
-    for event in events:
+    for event in stream:
         if event.reasoning:
             is_reasoning = True
             shown = f"\x1b[2m{event.reasoning}\x1b[0m" if sys.stderr.isatty() else event.reasoning

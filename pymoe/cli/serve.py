@@ -10,11 +10,11 @@ from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at
 from pymoe.cli.replies import add_reply_arguments, chat_template, reply_options
 from pymoe.errors import InputError, PymoeError
 
-_NEEDED = ("prometheus_client", "pydantic", "starlette", "uvicorn")
+_NEEDED = ("markdown_it", "prometheus_client", "pydantic", "starlette", "uvicorn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser, optional=True)
+    add_model_argument(parser, optional=True, flags=True)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8080, help="or 0 for any free one (default: %(default)s)")

@@ -5,11 +5,11 @@ import os
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from pymoe.cli.console import add_text_arguments, note, print_json, text_argument
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
 from pymoe.errors import InputError
+from pymoe.files.atomic import refuse_replacing
 from pymoe.quality.calibration import CHUNK_TOKENS, MOST_CHUNKS
 from pymoe.quality.chart import write_chart
 from pymoe.quality.report import Rows, Tuning
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     text, output = None if args.file is None and args.prompt is None else text_argument(args), Path(args.output)
     goal = {"max_kl": args.max_kl} if args.budget is None else {"budget": args.budget}
     with open_model(args, ctx_size=None) as model:
-        _check_output(output, [model.path, args.file])
+        _check_output(output, args.file)
         tuning = model.tune(text, **goal, static=args.static, ctx_size=args.ctx_size, chunks=args.chunks, progress=True)
     tuning.schedule.save(output, goal | {"held_out": tuning.held_out})
     chart, rows = _draw(output, tuning), {name: row | tuning.speedups[name] for name, row in tuning.held_out.items()}
@@ -58,13 +58,16 @@ def run(args: argparse.Namespace) -> None:
     note(f"wrote {output}{f' and {chart}' if chart else ''}; use it with --expert-layers {output}")
 
 
-def _check_output(output: Path, inputs: list[Any]) -> None:
+def _check_output(output: Path, text_file: str | None) -> None:
     """Before minutes of work, not after."""
     folder_is_writable = output.parent.is_dir() and os.access(output.parent, os.W_OK)
     if output.is_dir() or not (output.exists() or folder_is_writable):
         raise InputError(f"cannot write {output}: expected a file in a folder that exists and is writable")
-    if output.exists() and any(path and os.path.exists(path) and output.samefile(path) for path in inputs):
-        raise InputError(f"{output} is an input of this command; expected another name for the schedule file")
+    refuse_replacing(_chart_path(output), text_file)
+
+
+def _chart_path(output: Path) -> Path:
+    return output.with_suffix(".svg") if output.suffix == ".json" else output.with_name(f"{output.name}.svg")
 
 
 def _draw(output: Path, tuning: Tuning) -> Path | None:
@@ -73,7 +76,7 @@ def _draw(output: Path, tuning: Tuning) -> Path | None:
     if not find_spec("matplotlib"):
         note("no chart was drawn, since that needs matplotlib: pip install 'pymoe-runtime[plot]'")
         return None
-    path = output.with_suffix(".svg") if output.suffix == ".json" else output.with_name(f"{output.name}.svg")
+    path = _chart_path(output)
     measured = {_label(name): [(row["cost"], row["kl_divergence"])] for name, row in reversed(tuning.held_out.items())}
     del measured["trained"]
     with warnings.catch_warnings():

@@ -11,17 +11,27 @@ from pymoe.files.formats import Format, format_named
 
 @dataclass(frozen=True)
 class Recipe:
-    """`favoured` is for the value and down matrices of about half the layers. `file_type` is GGUF's label."""
+    """`favoured` is for the value and down matrices of about half the layers. `finer` is for all of them and
+    for attention's output. `file_type` is GGUF's label."""
 
     file_type: int
     base: str
     head: str
     favoured: str
+    finer: str = ""
 
 
 RECIPES = {
     "Q4_K_M": Recipe(15, "Q4_K", "Q6_K", "Q6_K"),
     "Q5_K_M": Recipe(17, "Q5_K", "Q6_K", "Q6_K"),
+    "Q4_K_S": Recipe(14, "Q4_K", "Q6_K", "Q4_K"),
+    "Q5_K_S": Recipe(16, "Q5_K", "Q6_K", "Q5_K"),
+    "IQ4_XS": Recipe(30, "IQ4_XS", "Q6_K", "IQ4_XS"),
+    "IQ4_NL": Recipe(25, "IQ4_NL", "Q6_K", "IQ4_NL"),
+    "Q3_K_S": Recipe(11, "Q3_K", "Q6_K", "Q3_K"),
+    "Q3_K_M": Recipe(12, "Q3_K", "Q6_K", "Q4_K", finer="Q4_K"),
+    "Q3_K_L": Recipe(13, "Q3_K", "Q6_K", "Q5_K", finer="Q5_K"),
+    "Q2_K": Recipe(10, "Q2_K", "Q6_K", "Q3_K", finer="Q3_K"),
     "Q6_K": Recipe(18, "Q6_K", "Q6_K", "Q6_K"),
     "Q8_0": Recipe(7, "Q8_0", "Q8_0", "Q8_0"),
     "Q4_0": Recipe(2, "Q4_0", "Q6_K", "Q4_0"),
@@ -31,10 +41,11 @@ RECIPES = {
 }
 MXFP4_FILE_TYPE = 38
 
-_EXACT = re.compile(r"norm|ffn_gate_inp|ssm_conv1d|(?<!\.weight)$")
+_EXACT = re.compile(r"norm|ffn_gate_inp|ssm_conv1d|shortconv\.conv|(?<!\.weight)$")
 _VALUES = re.compile(r"blk\.([0-9]{1,9})\.attn_(?:v|qkv|kv_b)\.weight")
 _DOWN = re.compile(r"blk\.([0-9]{1,9})\.ffn_down")
 _FOR_NARROW_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FOR_NARROW_ROWS |= dict.fromkeys(("Q2_K", "Q3_K", "IQ4_XS"), "IQ4_NL")
 _INTEGERS = ("I8", "I16", "I32", "I64")
 
 
@@ -60,6 +71,8 @@ def choose_formats(recipe: Recipe, tensors: Mapping[str, Weight], blocks: int, e
                 return "Q8_0"
             if name.endswith(".attn_output.weight") and recipe.base == "Q4_K":
                 return "Q5_K"
+        if recipe.finer and (_VALUES.fullmatch(name) or _DOWN.match(name) or name.endswith(".attn_output.weight")):
+            return recipe.finer
         if match := _VALUES.fullmatch(name):
             return recipe.favoured if _favoured(value_blocks.index(int(match[1])), len(value_blocks)) else recipe.base
         return recipe.favoured if (match := _DOWN.match(name)) and _favoured(int(match[1]), blocks) else recipe.base

@@ -17,7 +17,7 @@ from pymoe.files.model_file import ModelFile
 from pymoe.files.overrides import checked_overrides
 from pymoe.graph.values import Graph
 from pymoe.models import assemble
-from pymoe.schedules.file import SCHEDULE_KEY, TRAINED_KEY, parse_document
+from pymoe.schedules.file import COUNTS_KEY, SCHEDULE_KEY, TRAINED_KEY, parse_document
 from pymoe.schedules.rules import ScheduleRules
 from pymoe.schedules.schedule import Schedule
 from pymoe.text.tokenizer import Tokenizer
@@ -97,7 +97,9 @@ class Engine:
             return Schedule(trained, model=self.identity)
         try:
             options = parse_document(str(stored[SCHEDULE_KEY]), SCHEDULE_KEY, {}) if SCHEDULE_KEY in stored else {}
-            return self._rules(trained).make(**options | {"expert_layers": stored.get(count_key, trained)})
+            return self._rules(trained).make(
+                **options | {"expert_layers": stored.get(COUNTS_KEY, stored.get(count_key, trained))}
+            )
         except ScheduleError as error:
             raise ModelError(f"the schedule in the file's metadata is damaged: {error}") from None
 

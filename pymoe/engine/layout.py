@@ -48,7 +48,9 @@ class CacheLayout:
 
     def options(self, op: Op) -> dict[str, Any]:
         """An op's options as the runtime takes them."""
-        return self._options[op.after] | op.options if op.after else self._options.get(op, op.options)
+        if op.kind == Kind.ATTEND and op.after:
+            return self._options[op.after] | op.options
+        return self._options.get(op, op.options)
 
     def bytes_for(self, positions: int) -> int:
         """The memory of a sequence of that length, between steps."""

@@ -34,8 +34,6 @@ class Runner:
 
     def __init__(self, logits: Value, layout: CacheLayout, workers: Workers, placement: ExpertPlacement) -> None:
         self.logits, self.graph, self.vocab_size = logits, logits.graph, logits.size
-        #: What the output matrix multiplies.
-        self.state = self.graph.names["output_norm"]
         self.kernels, self.workers, self.placement = chosen_kernels(), workers, placement
         self.storage = Storage(layout)
         self.batch_tokens = placement.batch_tokens or BATCH_TOKENS
@@ -46,6 +44,11 @@ class Runner:
         self._position_work = max((op.heads * sum(widths) for op, widths in attentions), default=0)
         self._programs: dict[tuple[object, ...], Program] = {}
         self._guard = Guard()
+
+    @property
+    def state(self) -> Value:
+        """What the output matrix multiplies."""
+        return self.graph.names["output_norm"]
 
     def context(self, schedule: Schedule) -> Context:
         return Context(self.storage, Policy(schedule, self.graph.mixtures))

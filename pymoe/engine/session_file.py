@@ -21,7 +21,7 @@ from pymoe.engine.engine import Engine
 from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
 from pymoe.engine.page_rows import layer_views
 from pymoe.errors import ContextError, InputError
-from pymoe.files.atomic import write_whole
+from pymoe.files.atomic import refuse_replacing, write_whole
 from pymoe.schedules.file import parse_document
 
 MAGIC, VERSION = b"pymoe session\n\0\0", 1
@@ -33,6 +33,7 @@ _DIGEST_BYTES = 32
 def write_session(path: str | os.PathLike[str], engine: Engine, context: Context) -> None:
     """A recurrent context must have no tentative tokens: the file has no journal."""
     assert not (context.state and context.reach.tentative)
+    refuse_replacing(path, *engine.file.paths)
     digest = hashlib.sha256()
     with write_whole(path) as file:
         for part in _parts(engine, context):

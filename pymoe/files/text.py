@@ -1,9 +1,12 @@
 """Text files as people save them."""
 
+import io
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from pymoe.errors import InputError
 
@@ -33,6 +36,16 @@ def decode_text(content: bytes, name: str) -> str:
     if _NOT_TEXT.search(text):
         raise InputError(f"{name} is binary, or its encoding cannot be told; save it as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def text_lines(stream: TextIO, name: str) -> Iterator[str]:
+    """As `read_text`, line by line as they arrive. Nothing may have been read from the stream yet."""
+    if isinstance(stream, io.TextIOWrapper) and isinstance(stream.buffer, io.BufferedReader):
+        stream.reconfigure(encoding=json.detect_encoding(stream.buffer.peek(4)[:4]), errors="replace", newline=None)
+    for line in stream:
+        if "\0" in line:
+            raise InputError(f"{name} is binary, or its encoding cannot be told; save it as UTF-8")
+        yield line.removesuffix("\n")
 
 
 def as_cell(value: object) -> object:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pymoe.errors import InputError, PymoeError
-from pymoe.files.atomic import write_whole
+from pymoe.files.atomic import refuse_replacing, write_whole
 from pymoe.files.formats import Format
 from pymoe.files.header import DEFAULT_ALIGNMENT, MAGIC
 from pymoe.files.metadata import ARRAY, NUMBER_TYPES, STRING, StringArray, describe
@@ -70,7 +70,7 @@ def rewrite(
     advance: Callable[[int], object] | None = None,
 ) -> None:
     """Write a copy with keys and tensors replaced, added or (by None) removed. `out` may be the model's path."""
-    check_output(model_file, out)
+    refuse_replacing(out, *model_file.paths[1:])  # the copy may take the place of the model, or of its first shard
     keys = {**model_file.metadata.typed, **(metadata or {})}
     changed = {**model_file.tensors, **(tensors or {})}
     write_gguf(
@@ -79,12 +79,6 @@ def rewrite(
         {name: tensor for name, tensor in changed.items() if tensor is not None},
         advance,
     )
-
-
-def check_output(model_file: ModelFile, out: str | os.PathLike[str]) -> None:
-    """A copy may replace a model or its first shard. In place of a later one it would only break the set."""
-    if any(os.path.abspath(out) == os.path.abspath(shard) for shard in model_file.paths[1:]):
-        raise InputError(f"{out} is a later shard of the model being read; give another name for the output")
 
 
 def _pieces(tensor: Tensor | PendingTensor) -> Iterator[np.ndarray]:

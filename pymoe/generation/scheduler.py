@@ -248,7 +248,8 @@ class Scheduler:
         row, were_read = 0, [not job.sampled for job, _ in batch]
         for (job, piece), own in zip(batch, states, strict=True):
             try:
-                self._record(job, piece, logits, row, own)
+                with interrupts.Held(firm=True):  # logits may yet have to be computed
+                    self._record(job, piece, logits, row, own)
             except BaseException as error:  # a hook may raise anything, and it is for that job's caller
                 job.error = error
             row += piece.wanted

@@ -45,6 +45,18 @@ class Stream:
             raise self._job.error
         return self._job.result()
 
+    def wait_for_prompt(self, advance: Callable[[int], object]) -> None:
+        """Until the prompt has been read. `advance` hears of each further number of its tokens."""
+        job, told = self._job, 0
+
+        def is_read() -> bool:
+            nonlocal told
+            advance((read := max(len(job.prompt) - job.unread, told)) - told)
+            told = read
+            return bool(job.sampled) or self._is_over()
+
+        self._scheduler.wait(is_read)
+
     def close(self) -> None:
         self._cancel()
 

@@ -8,9 +8,12 @@ from numpy.typing import ArrayLike
 from pymoe.errors import InputError
 from pymoe.files.formats import FORMATS, Format, format_named
 from pymoe.kernels import _quantize
+from pymoe.kernels.rounding import ROUNDED, round_matrix
 from pymoe.system import default_threads
 
-WRITABLE = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
+#: These have encoders of their own, which are quicker than the general one.
+_DIRECT = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
+WRITABLE = tuple(dict.fromkeys(_DIRECT + ROUNDED))
 
 # A few milliseconds of work: worth a thread, and soon over after Ctrl-C.
 _VALUES_PER_TASK = 1 << 19
@@ -30,7 +33,9 @@ def quantize(values: ArrayLike, type: int | str | Format, threads: int | None = 
 
     def encode(start: int) -> None:
         part = np.require(blocks[start : start + stride], np.float32, ["C_CONTIGUOUS", "ALIGNED"])
-        if not _quantize.encode(format.id, part, encoded[start : start + stride]):
+        if format.name not in _DIRECT:
+            encoded[start : start + stride] = round_matrix(part, format)
+        elif not _quantize.encode(format.id, part, encoded[start : start + stride]):
             raise InputError(f"{format.name} cannot hold a value of magnitude {np.abs(part).max():g}")
 
     starts = range(0, len(blocks), stride)

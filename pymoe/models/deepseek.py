@@ -1,29 +1,34 @@
-"""DeepSeek-V2 and V3: latent attention, and shared experts beside the routed ones."""
+"""DeepSeek-V2 and V3, Kimi K2, GLM-4.7-Flash and Mistral Small 4: latent attention, with routed and shared experts."""
 
+from dataclasses import replace
 from functools import partial
 
-from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, router_keys
+from pymoe.checkpoints.names import DECODER, DRAFT_HEAD, Keys, Names, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight, stack
 from pymoe.graph.values import Value
+from pymoe.models import glm4
 from pymoe.models.blocks.attention import merge
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.latent import latent_attention
-from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.family import Family
 
 
 def deepseek(net: Network) -> Value:
     h = net.embed()
     for layer in net.layers():
-        h = h + merge(layer, latent_attention(layer, layer.norm("attn_norm", h)))
-        x = layer.norm("ffn_norm", h)
-        if layer.index < net.config.integer("leading_dense_block_count", 0):
-            y = dense(layer, x)
-        else:
-            y = routed(layer, x, Router.from_keys(net.config, sigmoid="exp_probs_b.bias" in layer)) + shared(layer, x)
-        h = (h + y).named("out")
+        h = _block(layer, h)
     return net.logits(h)
+
+
+def _block(layer: Layer, h: Value) -> Value:
+    h = h + merge(layer, latent_attention(layer, layer.norm("attn_norm", h)))
+    x = layer.norm("ffn_norm", h)
+    if layer.index < layer.config.integer("leading_dense_block_count", 0):
+        return (h + dense(layer, x)).named("out")
+    router = Router.from_keys(layer.config, sigmoid="exp_probs_b.bias" in layer)
+    return (h + (routed(layer, x, router) + shared(layer, x))).named("out")
 
 
 def head_parts(expansion: Weight, s: Settings, keys: bool) -> Weight:
@@ -74,7 +79,38 @@ def keys(s: Settings, scoring: str = "sigmoid") -> Keys:
     }
 
 
+def mistral_keys(s: Settings) -> Keys:
+    s.expect(model_type="mistral4")
+    return keys(s, "softmax") | {
+        "attention.temperature_scale": s.rope.real("llama_4_scaling_beta", default=None),
+        "attention.temperature_length": s.rope.count("original_max_position_embeddings", default=None),
+    }
+
+
+def flash_settings(s: Settings) -> Settings:
+    return s.but(first_k_dense_replace=s.count("first_k_dense_replace", default=1))
+
+
+_GLM = glm4.FAMILIES[0]
 FAMILIES = [
+    Family(
+        "mistral4",
+        deepseek,
+        ("Mistral4ForCausalLM", "Mistral3ForConditionalGeneration"),
+        mistral_keys,
+        {**TENSORS, "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight"},
+    ),
     Family("deepseek2", deepseek, ("DeepseekV2ForCausalLM",), partial(keys, scoring="softmax"), TENSORS),
     Family("deepseek2", deepseek, ("DeepseekV3ForCausalLM",), keys, TENSORS),
+    # The last of an architecture is the one that runs its files, draft heads included.
+    replace(
+        _GLM,
+        architecture="deepseek2",
+        forward=deepseek,
+        classes=("Glm4MoeLiteForCausalLM",),
+        keys=keys,
+        tensors={**TENSORS, **DRAFT_HEAD},
+        complete=flash_settings,
+        draft_block=lambda layer, h: layer.draft_norm(_block(layer, h)),
+    ),
 ]

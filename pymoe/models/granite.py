@@ -4,8 +4,9 @@ from pymoe.checkpoints.names import ADJACENT_ROTATION, DECODER, Keys, Names, dec
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
-from pymoe.models.blocks.experts import routed, shared
+from pymoe.models.blocks.experts import feed_forward
 from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.recurrent import mamba
 from pymoe.models.blocks.rotary import rotary
 from pymoe.models.family import Family
 
@@ -15,10 +16,11 @@ def granite(net: Network) -> Value:
     residual, scale = config.real("residual_scale", 0) or 1, config.real("attention.scale", 0)
     h = net.embed() * (config.real("embedding_scale", 0) or 1)
     for layer in net.layers():
-        h = h + attention(layer, layer.norm("attn_norm", h), rotary(layer, adjacent=True), scale=scale) * residual
-        x = layer.norm("ffn_norm", h)
-        y = routed(layer, x) + shared(layer, x) if "ffn_down_shexp" in layer else routed(layer, x)
-        h = (h + y * residual).named("out")
+        x = layer.norm("attn_norm", h)
+        rope = rotary(layer, adjacent=True) if config.flag("rope.scaling.finetuned", True) else None
+        is_mamba = "ssm.state_size" in config and not layer.kv_heads
+        h = h + (mamba(layer, x) if is_mamba else attention(layer, x, rope, scale=scale)) * residual
+        h = (h + feed_forward(layer, layer.norm("ffn_norm", h)) * residual).named("out")
     return net.logits(h, scale=1 / (config.real("logit_scale") or 1))
 
 

@@ -11,15 +11,17 @@ from pymoe.models.blocks.network import Network
 from pymoe.models.blocks.rotary import rotary
 from pymoe.models.family import Family
 
+_ROUTER = Router(renormalize=False)
 
-def olmoe(net: Network) -> Value:
+
+def olmoe(net: Network, router: Router = _ROUTER) -> Value:
     h = net.embed()
     for layer in net.layers():
         rope = rotary(layer, adjacent=False)
         q, k, v = project(layer, layer.norm("attn_norm", h))
         q, k = normalized(layer, q.heads(1), k.heads(1))
         h = h + merge(layer, mix(layer, rope(q.heads(layer.heads)), rope(k.heads(layer.kv_heads)), v))
-        h = (h + routed(layer, layer.norm("ffn_norm", h), Router(renormalize=False))).named("out")
+        h = (h + routed(layer, layer.norm("ffn_norm", h), router)).named("out")
     return net.logits(h)
 
 

@@ -1,4 +1,4 @@
-"""Qwen3.5-MoE: gated delta nets, with a gated attention layer every few."""
+"""Qwen3.5, with experts or without: gated delta nets, with a gated attention layer every few."""
 
 import re
 
@@ -11,7 +11,7 @@ from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
 from pymoe.models import qwen
 from pymoe.models.blocks.attention import merge, mix, normalized, project
-from pymoe.models.blocks.experts import routed, shared
+from pymoe.models.blocks.experts import feed_forward
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.recurrent import convolved, delta_rule
 from pymoe.models.blocks.rotary import rotary
@@ -30,7 +30,11 @@ def qwen35(net: Network) -> Value:
 def _block(layer: Layer, h: Value, is_recurrent: bool = False) -> Value:
     h = h + (_delta_net if is_recurrent else _attention)(layer, layer.norm("attn_norm", h))
     x = layer.norm("post_attention_norm", h)
-    return (h + routed(layer, x) + shared(layer, x)).named("out")
+    return (h + feed_forward(layer, x)).named("out")
+
+
+def draft_block(layer: Layer, h: Value) -> Value:
+    return layer.draft_norm(_block(layer, h))
 
 
 def _attention(layer: Layer, x: Value) -> Value:
@@ -46,10 +50,17 @@ def _delta_net(layer: Layer, x: Value) -> Value:
     key_heads, heads, state, inner = (layer.config.integer(f"ssm.{key}", least=1) for key in keys)
     widths = key_heads * state, key_heads * state, inner
     q, k, v = convolved(layer, "ssm_conv1d", layer.linear("attn_qkv", x, sum(widths))).split(*widths)
-    rate = apply("softplus", layer.linear("ssm_alpha", x, heads) + layer.vector("ssm_dt.bias", heads))
-    decay = apply("exp", rate * layer.vector("ssm_a", heads))
-    strength = apply("sigmoid", layer.linear("ssm_beta", x, heads))
-    y = delta_rule(q.heads(key_heads), k.heads(key_heads), v.heads(heads), decay, strength)
+    if is_grouped := "ssm_ba" in layer:  # Qwen3-Next's, by key head
+        beta, alpha = (
+            part.heads(1)
+            for part in layer.linear("ssm_ba", x, 2 * heads).heads(key_heads).split(*[heads // key_heads] * 2)
+        )
+    else:
+        alpha, beta = layer.linear("ssm_alpha", x, heads), layer.linear("ssm_beta", x, heads)
+    decay = apply("exp", apply("softplus", alpha + layer.vector("ssm_dt.bias", heads)) * layer.vector("ssm_a", heads))
+    y = delta_rule(
+        q.heads(key_heads), k.heads(key_heads), v.heads(heads), decay, apply("sigmoid", beta), not is_grouped
+    )
     return layer.linear(
         "ssm_out", layer.norm("ssm_norm", y) * apply("silu", layer.linear("attn_gate", x, inner)), x.size
     )
@@ -132,15 +143,17 @@ def keys(s: Settings) -> Keys:
     }
 
 
+_COMPLETE = with_defaults(partial_rotary_factor=0.25)
 FAMILIES = [
     Family(
-        "qwen35moe",
+        architecture,
         qwen35,
-        ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
+        (f"{stem}ForConditionalGeneration", f"{stem}ForCausalLM"),
         keys,
         TENSORS,
-        complete=with_defaults(partial_rotary_factor=0.25),
-        rename=draft_after_layers,
-        draft_block=lambda layer, h: layer.draft_norm(_block(layer, h)),
+        _COMPLETE,
+        draft_after_layers,
+        draft_block,
     )
+    for architecture, stem in {"qwen35moe": "Qwen3_5Moe", "qwen35": "Qwen3_5"}.items()
 ]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from pymoe.files.atomic import write_whole
 
-#: Pairs of a share of the trained expert bytes and a KL divergence.
+#: Pairs of a cost and a KL divergence.
 Points = Sequence[tuple[float, float]]
 
 # Told apart with any colour vision, and by their markers without.
@@ -13,7 +13,11 @@ _STYLES = [("#0072b2", "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"
 
 
 def write_chart(
-    path: str | os.PathLike[str], panels: Mapping[str, Mapping[str, Points]], predicted: Points = ()
+    path: str | os.PathLike[str],
+    panels: Mapping[str, Mapping[str, Points]],
+    predicted: Points = (),
+    cost: str = "share of the trained expert bytes",
+    base: str = "the trained routing",
 ) -> None:
     """Each panel has a title and named series of measurements. A divergence of 0 has no place on the axis."""
     from matplotlib import rc_context
@@ -24,16 +28,16 @@ def write_chart(
         row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, (title, series) in zip(row, panels.items(), strict=True):
             if predicted:
-                axes.plot(*_columns(predicted), "--", color="grey", label="predicted, if layers' errors add up")
+                axes.plot(*_columns(predicted), "--", color="grey", label="predicted, if errors add up")
             for (name, points), (color, marker) in zip(series.items(), _STYLES, strict=False):
                 axes.plot(*_columns(points), color=color, marker=marker, label=name)
             printable = "".join(char if char.isprintable() else " " for char in title)
-            axes.set(title=printable, xlabel="share of the trained expert bytes")
+            axes.set(title=printable, xlabel=cost)
             if any(len(line.get_xdata()) for line in axes.lines):
                 axes.set_yscale("log")
                 axes.yaxis.set_major_formatter("{x:g}")
             axes.grid(alpha=0.3)
-        row[0].set_ylabel("KL divergence from the trained routing (nats)")
+        row[0].set_ylabel(f"KL divergence from {base} (nats)")
         row[0].legend()
         with write_whole(path) as file:
             figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})

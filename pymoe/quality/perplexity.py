@@ -1,6 +1,7 @@
 """How well a model predicts a text, by llama-perplexity's method, and how far a routing strays from another."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -54,7 +55,8 @@ def text_chunks(tokenizer: Tokenizer, text: str, size: int = 512, most: int | No
         raise InputError(f"the context size is {size}; expected at least {MIN_CHUNK}")
     if most is not None and most < 1:
         raise InputError(f"the number of chunks is {most}; expected at least 1")
-    ids = tokenizer.encode(text.removesuffix("\n"), parse_special=False)
+    enough = size * most if most else sys.maxsize
+    ids = tokenizer.encode(text.removesuffix("\n"), parse_special=False, enough=enough)
     if len(ids) < size:
         raise InputError(f"the text is too short: it has {len(ids)} tokens, and one chunk takes {size}")
     bos = tokenizer.with_bos([])

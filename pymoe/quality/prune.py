@@ -12,8 +12,9 @@ from pymoe.engine.engine import Engine
 from pymoe.engine.runner import Runner
 from pymoe.engine.step import Taps
 from pymoe.errors import InputError, ModelError
+from pymoe.files.atomic import refuse_replacing
 from pymoe.files.model_file import Tensor
-from pymoe.files.writer import PendingTensor, check_output, write_gguf
+from pymoe.files.writer import PendingTensor, write_gguf
 from pymoe.graph.values import Mixture
 from pymoe.models import ARCHITECTURES
 from pymoe.progress import progress_bar
@@ -50,7 +51,7 @@ def prune(
     if most is not None and most < 1:
         raise InputError(f"the number of chunks is {most}; expected at least 1")
     check_prunable(engine, keep)
-    check_output(engine.file, out)
+    refuse_replacing(out, *engine.file.paths)
     chunks = text_chunks(engine.tokenizer, text, size)
     chunks = spread(chunks, most or len(chunks))
     with progress_bar("ranking experts", len(chunks), "chunk", progress) as advance:
@@ -132,7 +133,7 @@ def write_pruned(engine: Engine, kept: Mapping[int, Sequence[int]], out: str | o
             continue
         layer = int(block["layer"])
         mixture = mixtures.get(layer, last)
-        # Draft blocks never run here, so nothing ranks their experts; but their number must be the file's.
+        # Nothing ranks a draft block's experts, but their number must be the file's.
         ids = kept[layer] if layer in kept else most_important(last, np.zeros(last.experts), keep)
         if one := _ONE_EXPERT.fullmatch(block["name"]):
             if int(one["expert"]) in ids:

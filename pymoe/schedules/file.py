@@ -1,7 +1,9 @@
 """Reading schedule files: versioned JSON that names its model."""
 
+import difflib
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +14,8 @@ from pymoe.schedules.schedule import FILE_LISTS, VERSION
 MAX_FILE_BYTES = 16 << 20
 #: Where `pymoe schedule` keeps, in a GGUF file, the counts that were trained and a schedule's other parts.
 TRAINED_KEY, SCHEDULE_KEY = "pymoe.trained_expert_used_count", "pymoe.schedule"
+#: The counts, where the architecture's own key keeps the trained ones for other engines.
+COUNTS_KEY = "pymoe.expert_layers"
 
 
 def read_schedule(path: str | os.PathLike[str], model: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,4 +47,11 @@ def parse_document(text: str, where: str, model: Mapping[str, Any]) -> dict[str,
                 f"its {field} is {made_for[field]!r:.60}, and this one's is {ours!r}"
             )
     names = ("expert_layers", "expert_rescale", "spared_tokens", *(name for name, _ in FILE_LISTS.values()))
+    for key in document.keys() - names:  # others may keep notes in the file, so this is no error
+        if like := difflib.get_close_matches(key.lower(), names, 1, 0.5 if key.startswith("expert") else 0.75):
+            warnings.warn(f"{where} has the key {key!r:.60}, which has no effect; was {like[0]} meant?", stacklevel=2)
+        elif key.startswith("expert") or key in ("floor", "rescale", "ban", "force", "gain"):
+            warnings.warn(
+                f"{where} has the key {key!r:.60}, which has no effect; expected {', '.join(names)}", stacklevel=2
+            )
     return {name: document[name] for name in names if name in document}

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hashlib
+import logging
 import re
 import time
 from collections.abc import Awaitable, Callable
@@ -12,6 +13,7 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
 
+from markdown_it import MarkdownIt
 from prometheus_client import CollectorRegistry, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -45,6 +47,7 @@ PROTOCOLS: dict[str, type[Answer]] = {
     "/v1/messages": Messages,
 }
 # Templates, tokenising and grammars stay off the event loop. More threads would only contend for the GIL.
+_MARKDOWN_CHARACTERS = 200_000
 _PREPARING_THREADS = 4
 _OPEN_PATHS = ("/", "/health")
 
@@ -71,6 +74,7 @@ class App:
             *(self._post(path, protocol.body_type, protocol) for path, protocol in PROTOCOLS.items()),
             self._post("/v1/messages/count_tokens", MessagesBody, count_tokens),
             self._post("/apply-template", ChatBody, apply_template),
+            self._post("/page/markdown", TokenizeBody, _markdown),
             self._post("/tokenize", TokenizeBody, Service.tokenize),
             self._post("/detokenize", DetokenizeBody, Service.detokenize),
         ]
@@ -94,7 +98,8 @@ class App:
         read, cached, written = (sum(column) for column in zip((0, 0, 0), *map(astuple, usages), strict=True))
         tokens = f", prompt {read} ({cached} cached), reply {written}" if usages else ""
         path = quote(scope["path"][:200], errors="replace")
-        log.info("%s %s %d in %.2f s%s", scope["method"], path, status, time.perf_counter() - start, tokens)
+        level = logging.DEBUG if path == "/page/markdown" else logging.INFO  # many for each reply
+        log.log(level, "%s %s %d in %.2f s%s", scope["method"], path, status, time.perf_counter() - start, tokens)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -152,6 +157,14 @@ class App:
 async def _no_route(request: Request, error: Any) -> Response:
     message = f"there is no route {request.method} {request.scope['path']:.200}"
     return error_response(HTTPException(error.status_code, message, error.headers))
+
+
+def _markdown(_: Service, body: TokenizeBody) -> dict[str, str]:
+    """For the page alone. HTML in the text stays text, and nothing is loaded from elsewhere."""
+    if len(body.content) > _MARKDOWN_CHARACTERS:
+        raise HTTPException(413, f"the text is longer than {_MARKDOWN_CHARACTERS} characters")
+    markdown = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable(["image", "entity"])
+    return {"html": re.sub(r' style="text-align:(\w+)"', r' align="\1"', markdown.render(body.content))}
 
 
 def _page() -> str:

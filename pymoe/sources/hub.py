@@ -4,68 +4,86 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from pymoe.checkpoints.settings import Settings, read_json
 from pymoe.convert.recipes import recipe_named
-from pymoe.errors import ModelError
-from pymoe.files.model_file import SHARD_NAME
+from pymoe.errors import ModelError, PymoeError
+from pymoe.models import ARCHITECTURES, family_of
+from pymoe.sources.headers import fetch_header
+from pymoe.sources.names import choose_gguf, files_under, gguf_models, is_whole
+from pymoe.sources.paths import Source
 
 _CHECKPOINT_FILE = re.compile(
     r"model[^/]*\.safetensors|(model\.safetensors\.index|config|generation_config|tokenizer|tokenizer_config)\.json"
     r"|chat_template\.(json|jinja)|additional_chat_templates/[^/]+\.jinja"
 )
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
 
 
-def download(repository: str, type: str, progress: bool) -> Path:
+def download(source: Source, progress: bool, heads: bool = False) -> Path:
     """The repository's GGUF file of that type, or else its checkpoint's folder. Offline, what was downloaded before."""
-    # The client passes on the errors of whichever HTTP library it uses, which have no narrower base in common.
+    repository = source.place
     with _quiet_client(progress):
         try:
-            listing = huggingface_hub.model_info(repository)
-        except Exception as error:
-            if earlier := _downloaded_earlier(repository, type):
+            with _explained(repository):
+                listing = huggingface_hub.model_info(repository)
+        except ModelError:
+            if earlier := _downloaded_earlier(source, heads):
                 return earlier
-            raise ModelError(_explain(repository, error)) from error
-        names = _choose(repository, [file.rfilename for file in listing.siblings or ()], type)
-        try:
-            paths = [huggingface_hub.hf_hub_download(repository, name) for name in names]
-        except Exception as error:
-            raise ModelError(_explain(repository, error)) from error
-        return _model_path(Path(paths[0]))
-
-
-def choose_gguf(where: str, names: list[str], type: str) -> list[str]:
-    """The files of the one model whose name has `type` as its last word, or else as any word; first shard first."""
-    models: dict[str, list[str]] = {}
-    for name in sorted(names):
-        if name.endswith(".gguf") and not _NOT_A_MODEL.search(PurePosixPath(name).name):
-            shard = SHARD_NAME.fullmatch(name)
-            models.setdefault(shard["stem"] if shard else name.removesuffix(".gguf"), []).append(name)
-    for ending in ("$", "[-./]"):
-        word = re.compile(rf"(^|[-._/]){re.escape(type)}{ending}", re.IGNORECASE)
-        # Of Q4_K_M and UD-Q4_K_M, the shorter name is the plain one.
-        if fitting := sorted(filter(word.search, models), key=len):
-            return models[fitting[0]]
-    if not models:
-        raise ModelError(f"{where} holds neither a safetensors checkpoint with its config.json nor a GGUF model")
-    raise ModelError(f"{where} has no GGUF file of type {type}; add :TYPE to choose among {', '.join(models)}")
-
-
-def _choose(repository: str, names: list[str], type: str) -> list[str]:
-    """The files to get, with the GGUF file or config.json first."""
-    try:
-        return choose_gguf(repository, names, type)
-    except ModelError:
-        files = [name for name in names if _CHECKPOINT_FILE.fullmatch(name)]
-        if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
             raise
-    recipe_named(type)  # a type that cannot be made is refused before the download, not after it
+        first, *others = _choose(source, [file.rfilename for file in listing.siblings or ()], heads)
+        if first != "config.json" and not heads:
+            _check_architecture(repository, listing)
+        with _explained(repository):
+            path = Path(huggingface_hub.hf_hub_download(repository, first))
+            if first == "config.json":
+                family_of(Settings(read_json(path), path))
+                if "tokenizer.json" not in others:
+                    raise ModelError(f"{repository} has no tokenizer.json, which a conversion needs")
+            for name in others:
+                huggingface_hub.hf_hub_download(repository, name)
+        return _model_path(path)
+
+
+def download_headers(source: Source, folder: Path) -> dict[str, Path]:
+    """Stand-ins for each of the repository's GGUF models, by name. The one that `download` would take is first."""
+    with _quiet_client(progress=False), _explained(source.place), ThreadPoolExecutor(8) as threads:
+        listing = huggingface_hub.model_info(source.place)
+        names = [file.rfilename for file in listing.siblings or ()]
+        if (chosen := _choose(source, names, heads=False)[0]) == "config.json":
+            return {}
+        _check_architecture(source.place, listing)
+        models = sorted(gguf_models(names).items(), key=lambda model: model[1][0] != chosen)
+        paths = {name: folder / str(at) / Path(name).name for at, (_, files) in enumerate(models) for name in files}
+        list(threads.map(partial(fetch_header, source.place), paths, paths.values()))
+        return {stem: paths[files[0]] for stem, files in models}
+
+
+def _check_architecture(repository: str, listing: object) -> None:
+    """The Hub reports one file's, which may be a companion's."""
+    name = (getattr(listing, "gguf", None) or {}).get("architecture")
+    if name and name not in ARCHITECTURES and not re.search("clip|eagle|dflash|dspark|assistant", str(name)):
+        raise ModelError(f"{repository} has the architecture {name!r:.60}; pymoe runs {', '.join(ARCHITECTURES)}")
+
+
+def _choose(source: Source, names: list[str], heads: bool) -> list[str]:
+    """The files to get, with the GGUF file or config.json first."""
+    files = [name for name in names if _CHECKPOINT_FILE.fullmatch(name)]
+    has_checkpoint = "config.json" in files and any(name.endswith(".safetensors") for name in files)
+    try:
+        return choose_gguf(source.place, names, None if source.takes_any and not has_checkpoint else source.type, heads)
+    except ModelError:
+        if not has_checkpoint:
+            raise
+    recipe_named(source.type)  # a type that cannot be made is refused before the download, not after it
     return sorted(files, key=lambda name: (name != "config.json", name.endswith(".safetensors"), name))
 
 
@@ -73,13 +91,25 @@ def _model_path(first: Path) -> Path:
     return first.parent if first.name == "config.json" else first
 
 
-def _downloaded_earlier(repository: str, type: str) -> Path | None:
+def _downloaded_earlier(source: Source, heads: bool) -> Path | None:
+    """Only of the type that was asked for: with no listing, another may not be the one that the Hub would give."""
     try:
-        folder = Path(huggingface_hub.snapshot_download(repository, local_files_only=True))
-        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        return _model_path(folder / _choose(repository, names, type)[0])
+        folder = Path(huggingface_hub.snapshot_download(source.place, local_files_only=True))
+        first = folder / _choose(replace(source, takes_any=False), files_under(folder), heads)[0]
+        return _model_path(first) if is_whole(first) else None
     except (OSError, ValueError, ModelError):
         return None
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    """The client passes on the errors of whichever HTTP library it uses, which have no narrower base in common."""
+    try:
+        yield
+    except PymoeError:
+        raise
+    except Exception as error:
+        raise ModelError(_explain(repository, error)) from error
 
 
 def _explain(repository: str, error: Exception) -> str:

@@ -1,5 +1,6 @@
 """The rules by which byte-level vocabularies cut text into words. A GGUF file stores only a rule's name."""
 
+import re
 from typing import NamedTuple
 
 
@@ -39,6 +40,13 @@ _TEKKEN = _either(*_CAMEL_CASE, r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACE)
 _DEEPSEEK3 = _either(
     r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", _SPACE
 )
+_KIMI = _either(
+    r"\p{Han}+",
+    *(re.sub(r"\[(\\p\{L[ul]\}.*?)\]", r"[\1&&[^\\p{Han}]]", word) + f"{_SUFFIX}?" for word in _CAMEL_CASE),
+    r"\p{N}{1,3}",
+    _SYMBOLS + r"[\r\n]*",
+    _SPACE,
+)
 _KANA = _code_points("4E00-9FA5 3040-30FF") + "+"
 _CJK = _code_points("800-9FA5 AC00-D7FF") + "+"
 _PUNCTUATION = _code_points("21-2F 3A-7E FF01-FF0F FF1A-FF5E 2018-201F 3000-3002")
@@ -60,14 +68,16 @@ RULES: dict[str, Rule] = {
         "gpt-2": Rule((_GPT2,)),
         "olmo mpt": Rule((_GPT2,), nfc=True),
         "refact starcoder smollm": Rule((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": Rule((_LLAMA3,), whole_words=True, adds_bos=True),
+        "llama-bpe llama3 llama-v3 lfm2": Rule((_LLAMA3,), whole_words=True, adds_bos=True),
         "dbrx smaug-bpe chatglm-bpe": Rule((_LLAMA3,)),
         "glm4 glm5": Rule((_LLAMA3,), whole_words=True),
         "qwen2 deepseek-r1-qwen bailingmoe bailingmoe2": Rule((_QWEN2,), nfc=True),
         "qwen35": Rule((_QWEN35,), nfc=True),
+        "kimi-k2": Rule((_KIMI,), whole_words=True),
         "gpt-4o llama4": Rule((_O200K,), whole_words=True),
         "tekken pixtral": Rule((_TEKKEN,), whole_words=True, adds_bos=True),
-        "deepseek-v3": Rule((r"\p{N}{1,3}", _KANA, _DEEPSEEK3)),
+        "minimax-m2": Rule((_O200K,), nfc=True),
+        "deepseek-v3 joyai-llm": Rule((r"\p{N}{1,3}", _KANA, _DEEPSEEK3)),
         "deepseek-llm": Rule((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_PUNCTUATION}+", _TRAILING_SPACE, _CJK, r"\p{N}+")),
         "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     }.items()

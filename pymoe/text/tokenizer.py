@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import codecs
 import re
+import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ STOP_TEXTS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),
     *("<|return|>", "<|call|>", "<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "</s>"),
     *("<｜end▁of▁sentence｜>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+    *("[EOT]", "[EOS]", "<|role_end|>", "[e~["),
 )
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
@@ -38,6 +40,7 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _LONG_TEXT = 1000  # characters: about a millisecond of encoding
 # Texts are counted in parts of this many characters. A cut adds a few tokens, and never nearly as many as the slack.
 _PART, _PART_SLACK = 1 << 16, 256
+_WORD_END = re.compile(r"(?<=[^\W_])[ \n\u3002\uff0c]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -49,6 +52,8 @@ class Tokenizer:
         self._kind = metadata.get(_KEY + "model")
         if not isinstance(self._kind, str) or self._kind not in ("gpt2", "llama", "gemma4"):
             raise ModelError(f"{_KEY}model is {self._kind!r}; expected 'gpt2', 'llama' or 'gemma4'")
+        if str(metadata.get(_KEY + "pre")) == "gemma4":  # Ollama calls it "llama"
+            self._kind = "gemma4"
         self._tokens = self._strings("tokens")
         self._types = self._numbers("token_type", _NORMAL)
         self._rule = _splitting_rule(metadata.get(_KEY + "pre")) if self._kind == "gpt2" else Rule((), adds_bos=True)
@@ -68,27 +73,39 @@ class Tokenizer:
         return len(self._tokens)
 
     def encode(
-        self, text: str, add_special: bool = True, parse_special: bool = True, *, continues: bool = False
+        self,
+        text: str,
+        add_special: bool = True,
+        parse_special: bool = True,
+        *,
+        continues: bool = False,
+        enough: int = sys.maxsize,
     ) -> list[int]:
         """The ids of `text`.
 
         With `add_special`, they start with one BOS if the model wants it. Without `parse_special`, the text of a
-        control token is ordinary text. Text that `continues` other text gets no space put in front.
+        control token is ordinary text. Text that `continues` other text gets no space put in front. Soon after there
+        are `enough` ids, the rest of the text is left out.
         """
         if not isinstance(text, str):
             raise InputError(f"the text to tokenize is of type {type(text).__name__}; expected a string")
         specials = self.specials if parse_special else self._always_special
         ids: list[int] = []
         for piece in specials.split(_SURROGATE.sub("\ufffd", text)):
+            if len(ids) >= enough:
+                break
             if isinstance(piece, int):
                 ids.append(piece)
                 continue
             if self._kind != "gpt2":
                 piece = (" " + piece if self._adds_space and (ids or not continues) else piece).replace(" ", "▁")
-            if self.releases_gil and len(piece) > _LONG_TEXT:
-                ids += self._merger.encode_batch_fast([piece], add_special_tokens=False)[0].ids
-            else:
-                ids += self._merger.encode(piece, add_special_tokens=False).ids
+            for part in self._parts(piece):
+                if len(ids) >= enough:
+                    break
+                if self.releases_gil and len(part) > _LONG_TEXT:
+                    ids += self._merger.encode_batch_fast([part], add_special_tokens=False)[0].ids
+                else:
+                    ids += self._merger.encode(part, add_special_tokens=False).ids
         return self.with_bos(ids) if add_special else ids
 
     def refuse_overlong(self, text: str, ctx_size: int) -> None:
@@ -142,6 +159,21 @@ class Tokenizer:
         """The control tokens and the user-defined ones."""
         return Lexicon(self._controls | self._user_defined)
 
+    def _parts(self, text: str) -> Iterator[str]:
+        """Encoding takes 200 times a text's size, so long ones are cut where no token and no word can reach across."""
+        start = 0
+        while len(text) - start > _PART:
+            if self._kind == "gpt2":
+                cuts = (found.start() for found in _WORD_END.finditer(text, start + _PART))
+            else:
+                cuts = (at for at in range(start + _PART, len(text)) if text[at - 1 : at + 1] not in self._neighbours)
+            yield text[start : (start := next(cuts, len(text)))]
+        yield text[start:]
+
+    @cached_property
+    def _neighbours(self) -> set[str]:
+        return {token[at : at + 2] for token in self._tokens for at in range(len(token) - 1)}
+
     @cached_property
     def _always_special(self) -> Lexicon:
         return Lexicon(self._user_defined)
@@ -194,6 +226,10 @@ class Tokenizer:
     def _find_stop_ids(self) -> frozenset[int]:
         special = self._controls | self._user_defined
         ids = {self._role_id(role) for role in _STOP_ROLES} | {special.get(text) for text in STOP_TEXTS}
+        listed = np.ravel(self._metadata.get(_KEY + "eos_token_ids", ())).tolist()
+        ids |= {token for token in listed if isinstance(token, int) and 0 <= token < len(self)}
+        if self._kind == "gemma4":  # some files call it a normal token; `</s>` really is one
+            ids |= {token for token, text in enumerate(self._tokens[:8]) if text == "<eos>"}
         if "<|return|>" in special and "<|call|>" in special:
             ids.discard(special.get("<|end|>"))  # in Harmony it closes a message, not the reply
         return frozenset(token for token in ids if token is not None)

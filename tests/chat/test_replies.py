@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reply_cases import CASES, FINAL, OBJECT, TIDE, TOOLS, tool
+from test_near_misses import CASES as NEAR_MISSES
 
 from pymoe.chat.formats import FORMATS, detect_format, parse_reply
 from pymoe.chat.parser import Delta
@@ -60,6 +61,7 @@ def test_cases(format, prompt, text, expected):
 @given(st.randoms(use_true_random=True))
 def test_garbled_replies_raise_nothing_and_do_not_depend_on_the_cuts(format, random):
     samples = [re.findall(r"<[^<>]*>|\w+|.", text, re.DOTALL) for name, _, text, _ in CASES if name == format]
+    samples = samples or [re.findall(r"<[^<>]*>|\w+|.", text) for name, text, _ in NEAR_MISSES if name == format]
     words = random.choice(samples) + random.choice(samples)
     for _ in range(random.randrange(4)):
         start = random.randrange(len(words) + 1)

@@ -97,8 +97,9 @@ def test_granite_gets_past_calls_as_content(calls):
 
 
 def test_harmony_gets_thinking_and_the_developer_role():
-    messages = [{"role": "developer"}, CALLED[1] | {"content": "dropped", "reasoning_content": "Hm."}]
-    assert render("{# <|channel|> #}{{ messages[1].thinking }}" + EACH, messages).text == "Hm.developer:;assistant:;"
+    messages = [{"role": "developer"}, CALLED[1] | {"content": "So.", "reasoning_content": "Hm."}]
+    text = render("{# <|channel|> #}{{ messages }}", messages).text
+    assert "'role': 'developer'" in text and "'thinking': 'Hm.\\n\\nSo.'" in text
 
 
 def test_the_first_deepseek_templates_get_null_content_and_string_arguments():
@@ -107,14 +108,13 @@ def test_the_first_deepseek_templates_get_null_content_and_string_arguments():
         "{{ '=' + message.tool_calls[0].function.arguments }}{% endfor %}"
     )
     assert render("{# <｜tool▁calls▁begin｜> #}" + source, CALLED).text == "=" + ARGUMENTS
-    assert render(source, CALLED).text == ""  # other templates that ask the same cannot take a null
 
 
 def test_deepseek_gets_results_in_order_and_both_switches():
     messages = [{"role": "assistant", "tool_calls": [CALL, CALL | {"id": "b"}]}]
     messages += [{"role": "tool", "tool_call_id": id, "content": id} for id in "ba"]
-    text = render("{# ｜DSML｜ #}{{ thinking }}" + EACH, messages, enable_thinking=True).text
-    assert text == "Trueassistant:;tool:a;tool:b;"
+    text = render("{# ｜DSML｜ #}{{ thinking }}{{ messages }}", messages, enable_thinking=True).text
+    assert text.startswith("True") and text.index("'content': 'a'") < text.index("'content': 'b'")
 
 
 def test_gemma_gets_an_open_turn():

@@ -80,3 +80,26 @@ def test_a_key_live_speed_and_stopping(page, monkeypatch):
         expect(page.locator("#send")).to_have_text("Send")
         wait_until(lambda: not live.model.activity.running)
         expect(page.locator(".content")).to_contain_text("xxx")
+
+
+def test_markdown_a_system_message_and_a_reload(page, monkeypatch):
+    reply = f"**Bold** [a](javascript:alert(1)) ![b](http://127.0.0.1:9/b.png)\n\n```\n{MARKUP}\n```\n\n|x|\n|-:|\n|{MARKUP}|"
+    with serving() as live:
+        dictate(monkeypatch, live.model, reply)
+        requests = []
+        page.on("request", lambda request: requests.append(request))
+        page.goto(live.url)
+        page.fill("#system", "Be brief.")
+        say(page, "Hello")
+        expect(page.locator("#send")).to_have_text("Send")
+        expect(page.locator("footer")).to_have_count(1)
+        for _ in range(2):
+            expect(page.locator(".content").locator("strong, pre, td")).to_have_text(["Bold", MARKUP, MARKUP])
+            assert page.locator("main img, main b, a[href^=javascript]").count() == 0 and page.title() != "run"
+            expect(page.locator("#system")).to_have_value("Be brief.")
+            page.reload()
+        say(page, "Again")
+        expect(page.locator("footer")).to_have_count(1)
+        body = [request.post_data_json for request in requests if "completions" in request.url][-1]
+        assert [message["content"] for message in body["messages"]] == ["Be brief.", "Hello", reply, "Again"]
+        assert all(request.url.startswith(live.url) for request in requests)

@@ -1,4 +1,5 @@
 import io
+import json
 import re
 import signal
 import socket
@@ -11,7 +12,7 @@ from golden_models import model_path
 from live_server import CHAT, HELLO, TEMPLATE, dictate
 
 import pymoe
-from pymoe.cli import serve
+from pymoe.cli import chat, serve
 from pymoe.cli.main import main
 from pymoe.generation.sampler import Sampler
 
@@ -83,3 +84,32 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(monkeypatch, capsys):
 def test_a_message_that_does_not_fit_is_left_out(monkeypatch, capsys):
     _, err = converse(monkeypatch, capsys, "z" * 99 + "\nHi\n", "-c", "60", "-n", "2")
     assert "the context holds 60" in err and "reply: " in err
+
+
+def test_the_commands_of_chat(monkeypatch, capsys, tmp_path):
+    dictate(monkeypatch, pymoe.load(MODEL), "Yes")
+    (notes := tmp_path / "my notes.txt").write_bytes("Tide\r\n".encode("utf-16"))
+    typed = f"/regen\n/system Be brief.\n/read '{notes}'\nOne\n/regen\n/save {notes}\n/save {tmp_path}/chat.json\n/?\n"
+    out, err = converse(monkeypatch, capsys, typed)
+    assert out == "Yes\n" * 2 and "no reply to write again" in err and "is an input" in err and "/regen  " in err
+    assert [m["content"] for m in json.loads((tmp_path / "chat.json").read_text())] == [
+        "Be brief.",
+        "Tide\n\n\nOne",
+        "Yes",
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_script_from_windows_is_read_as_a_plain_one(encoding):
+    script = "/experts 2\r\nfirst \\\r\nsecond\r\n".encode(encoding)
+    done = subprocess.run([sys.executable, "-m", "pymoe", "chat", MODEL, "-n", "1"], input=script, capture_output=True)
+    assert b"experts: 2" in done.stderr and done.stderr.count(b"reply:") == 1
+
+
+def test_pasted_lines_are_one_message():
+    from prompt_toolkit.application import create_app_session
+    from prompt_toolkit.input import create_pipe_input
+
+    with create_pipe_input() as keys, create_app_session(keys):
+        keys.send_text("\x1b[200~Fix this:\rdef f(x):\x1b[201~\r\x04")
+        assert list(chat._typed_lines()) == ["Fix this:\ndef f(x):"]

@@ -13,7 +13,7 @@ from golden_checkpoints import GOLDEN, edit_json, unpack_checkpoint
 from pymoe.convert import conversion
 from pymoe.errors import InputError, ModelError, PymoeError
 from pymoe.files.model_file import ModelFile
-from pymoe.sources.hub import choose_gguf
+from pymoe.sources.names import choose_gguf
 from pymoe.sources.paths import resolve
 
 
@@ -76,8 +76,8 @@ def test_callers_at_once_share_one_conversion(tmp_path, monkeypatch):
 def test_a_hub_checkpoint_is_converted_and_then_needs_no_client(hub):
     unpack_checkpoint("granitemoe", hub.folder)
     (hub.folder / "pytorch_model.bin").touch()
-    with pytest.raises(InputError, match="Q2_K"):
-        resolve("owner/repo:Q2_K")
+    with pytest.raises(InputError, match="IQ2_XS"):
+        resolve("owner/repo:IQ2_XS")
     assert not hub.downloads
     path = resolve("owner/repo:Q8_0")
     assert ModelFile(path).metadata["general.name"] == "owner/repo"
@@ -98,8 +98,8 @@ def test_a_repository_of_gguf_files_gives_the_one_of_that_type(hub):
         (hub.folder / name).touch()
     assert resolve("owner/repo") == resolve("owner/repo") == hub.folder / shards[0]
     assert hub.downloads == shards
-    with pytest.raises(ModelError, match=r"no GGUF file of type Q2_K.*m-Q8_0"):
-        resolve("owner/repo:Q2_K")
+    with pytest.raises(ModelError, match=r"no GGUF file of type IQ2_XS.*m-Q8_0"):
+        resolve("owner/repo:IQ2_XS")
 
 
 def test_types_are_whole_words():
@@ -116,8 +116,8 @@ def test_errors(hub, tmp_path, cache):
             resolve(missing)
     with pytest.raises(ModelError, match="neither"):
         resolve(hub.folder)
-    with pytest.raises(InputError, match="Q2_K"):
-        resolve(f"{unpack_checkpoint('llama', tmp_path / 'model')}:Q2_K")
+    with pytest.raises(InputError, match="IQ2_XS"):
+        resolve(f"{unpack_checkpoint('llama', tmp_path / 'model')}:IQ2_XS")
 
 
 def test_a_cache_that_cannot_be_written_says_how_to_move_it(tmp_path, cache):

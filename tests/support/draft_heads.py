@@ -87,6 +87,9 @@ def _assistant(path):
         own |= {"ffn_gate": (96, width), "ffn_up": (96, width), "ffn_down": (width, 96), "layer_output_scale": (1,)}
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
     # Scores are not scaled, so the queries' norm is what keeps attention from magnifying every rounding.
-    tensors = {f"{name}.weight": pending(_made_up(name, shape) / (4 if "q_norm" in name else 1)) for name, shape in shapes.items()}
+    tensors = {
+        f"{name}.weight": pending(_made_up(name, shape) / (4 if "q_norm" in name else 1))
+        for name, shape in shapes.items()
+    }
     write_gguf(path, keys | {"general.architecture": "gemma4-assistant"}, tensors)
     return path

@@ -190,3 +190,25 @@ def test_the_command_prints_the_ids(case, capsys):
     ids = json.loads(capsys.readouterr().out)
     assert tokenizer.decode(ids) == "Hi, été"
     assert (ids[0] == tokenizer.bos_id) == (case == "gemma4-moe")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@quick
+@given(st.text(st.sampled_from("abc  \n'1.中。é"), min_size=20, max_size=200))
+def test_a_text_gives_the_same_ids_in_parts_and_stops_when_there_are_enough(kind, text):
+    whole = KINDS[kind].encode(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pymoe.text.tokenizer._PART", 3)
+        assert KINDS[kind].encode(text) == whole
+        some = KINDS[kind].encode(text + " a b" * 50, enough=5)
+        assert 5 <= len(some) < len(whole) + 20 and some[:5] == whole[:5]
+
+
+def test_stops_and_gemma_4_as_published_files_have_them():
+    typed = [("<pad>", 3), ("<eos>", NORMAL), ("<bos>", 3), ("<unk>", 3), ("</s>", NORMAL), ("[EOT]", 3)]
+    typed += [(text, NORMAL) for text in ("H", "i", "▁", "Hi", "▁Hi")]
+    keys = {"merges": ["H i", "▁ Hi"], "bos_token_id": 2, "eos_token_id": 3}
+    unsloth = Tokenizer(metadata("gemma4", typed, **keys))
+    ollama = Tokenizer(metadata("llama", typed, pre="gemma4", add_bos_token=False, eos_token_ids=[0], **keys))
+    assert unsloth.stop_ids == {1, 3, 5} == ollama.stop_ids - {0} and 0 in ollama.stop_ids
+    assert unsloth.encode("Hi") == ollama.encode("Hi") == [2, 9]

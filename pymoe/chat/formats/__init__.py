@@ -9,7 +9,9 @@ from pymoe.chat.formats.granite import Granite
 from pymoe.chat.formats.harmony import Harmony
 from pymoe.chat.formats.harmony_xml import HarmonyXml
 from pymoe.chat.formats.hermes import Hermes
+from pymoe.chat.formats.kimi import Kimi
 from pymoe.chat.formats.llama import Llama
+from pymoe.chat.formats.mistral import Mistral
 from pymoe.chat.formats.qwen_xml import QwenXml
 from pymoe.chat.values import Tools
 from pymoe.errors import InputError
@@ -18,7 +20,21 @@ from pymoe.results import Reply
 #: The first wins whose signs are in the template. The architecture does not tell: fine-tunes change format.
 FORMATS: dict[str, type[Format]] = {
     format.name: format
-    for format in (HarmonyXml, Harmony, Dsml, Gemma4, QwenXml, Glm, DeepSeek, Hermes, Granite, Llama, Format)
+    for format in (
+        HarmonyXml,
+        Harmony,
+        Dsml,
+        Gemma4,
+        QwenXml,
+        Glm,
+        DeepSeek,
+        Kimi,
+        Mistral,
+        Hermes,
+        Granite,
+        Llama,
+        Format,
+    )
 }
 
 

@@ -1,13 +1,15 @@
 """DeepSeek up to V3.1: JSON between control tokens."""
 
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pymoe.chat.format import Format, json_arguments
 from pymoe.chat.lark import Lark
 from pymoe.chat.messages import Message
-from pymoe.chat.scanner import Reading, Unreadable
+from pymoe.chat.scanner import Reading
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, strict_json
+from pymoe.chat.values import Schema, json_object
 from pymoe.results import ToolCall
 
 CALLS_BEGIN, CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
@@ -16,12 +18,13 @@ SEPARATOR = "<｜tool▁sep｜>"
 
 
 class DeepSeekParser(TaggedParser):
-    call_markers = (CALLS_BEGIN,)
+    call_markers = (CALLS_BEGIN, CALL_BEGIN)
 
     def _read_calls(self, marker: str) -> Reading[None]:
         scanner = self._scanner
         yield from scanner.skip()
-        yield from scanner.expect(CALL_BEGIN)
+        if marker == CALLS_BEGIN:
+            yield from scanner.expect(CALL_BEGIN)
         while True:
             name = yield from scanner.before(SEPARATOR, "<")
             yield from scanner.skip()
@@ -29,12 +32,10 @@ class DeepSeekParser(TaggedParser):
             if fenced:  # V3 and R1 put the call's type before the separator
                 name = yield from scanner.before("```json", "<")
                 yield from scanner.skip()
-            arguments = strict_json((yield from scanner.bracketed()))
-            if not isinstance(arguments, dict):
-                raise Unreadable
+            arguments = json_object((yield from scanner.bracketed()))
             if fenced:
-                yield from self._close("```")
-            yield from self._close(CALL_END)
+                yield from self._close("```", CALL_END)
+            yield from self._close(CALL_END, CALL_BEGIN, CALLS_END)
             self._add_calls(ToolCall(name.strip(), arguments))
             yield from scanner.skip()
             if not (yield from scanner.take(CALL_BEGIN)):
@@ -59,8 +60,15 @@ class DeepSeek(Format):
             if "tool_calls" in message and "message['content'] is none" in self.template:
                 message["content"] = message["content"] or None
 
+    def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        each = (json.dumps(call["arguments"], ensure_ascii=False).join(self._around(call["name"])) for call in calls)
+        return CALLS_BEGIN + "".join(each) + CALLS_END
+
     def call(self, g: Lark, name: str, schema: Schema) -> str:
-        before, after = f"{name}{SEPARATOR}", ""
+        before, after = self._around(name)
+        return g.around(before, json_arguments(g, schema), after)
+
+    def _around(self, name: str) -> tuple[str, str]:
         if "```json" in self.template:
-            before, after = f"function{SEPARATOR}{name}\n```json\n", "\n```"
-        return g.around(CALL_BEGIN + before, json_arguments(g, schema), after + CALL_END)
+            return f"{CALL_BEGIN}function{SEPARATOR}{name}\n```json\n", f"\n```{CALL_END}"
+        return f"{CALL_BEGIN}{name}{SEPARATOR}", CALL_END

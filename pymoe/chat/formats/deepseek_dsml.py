@@ -9,7 +9,7 @@ from pymoe.chat.lark import Lark
 from pymoe.chat.messages import Message
 from pymoe.chat.scanner import Reading
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, strict_json
+from pymoe.chat.values import Schema, loose_json
 from pymoe.results import ToolCall
 
 #: What all tags start with, by the outer tag of V3.2, V4 and V4.1.
@@ -36,8 +36,9 @@ class DsmlParser(TaggedParser):
             while (yield from scanner.expect(parameter, f"</{prefix}invoke>")) == parameter:
                 key = yield from scanner.before('" string="', "\n")
                 is_string = (yield from scanner.expect('true">', 'false">')) == 'true">'
-                text = yield from scanner.before(f"</{prefix}parameter>")
-                arguments[key] = text if is_string else strict_json(text.strip())
+                slips = {f"\n{tag}": tag for tag in (parameter, f"</{prefix}invoke>")}  # no text holds this token
+                text = yield from self._bare_value(f"</{prefix}parameter>", slips, ())
+                arguments[key] = text if is_string else loose_json(text.strip())
                 yield from scanner.skip()
             self._add_calls(ToolCall(name, arguments))
             yield from scanner.skip()

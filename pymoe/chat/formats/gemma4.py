@@ -8,7 +8,7 @@ from pymoe.chat.format import NEWLINES, Format
 from pymoe.chat.lark import Lark
 from pymoe.chat.scanner import Reading, Unreadable
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, is_required, listed_values, properties, referent, strict_json
+from pymoe.chat.values import Schema, is_required, listed_values, loose_json, properties, referent, strict_json
 from pymoe.results import ToolCall
 
 QUOTE = '<|"|>'
@@ -38,10 +38,10 @@ class GemmaParser(TaggedParser):
                 yield from self._try_calls(marker)
 
     def _read_calls(self, marker: str) -> Reading[None]:
-        yield from self._scanner.expect("call:")
+        yield from self._scanner.take("call:", ":")
         name = yield from self._scanner.before("{", "<")
         arguments = yield from self._read_object(0)
-        yield from self._close("<tool_call|>")
+        yield from self._close("<tool_call|>", "<|tool_call>", "<|tool_response>")
         self._add_calls(ToolCall(name.strip(), arguments))
 
     def _read_value(self, depth: int) -> Reading[Any]:
@@ -49,14 +49,16 @@ class GemmaParser(TaggedParser):
         if depth > _MAX_DEPTH:
             raise Unreadable
         yield from scanner.skip()
-        opening = yield from scanner.take(QUOTE, "{", "[", "None", "null", "true", "false")
+        opening = yield from scanner.take(QUOTE, "{", "[", "None", "null", "true", "false", "True", "False", *"\"'")
         if opening == QUOTE:
             return (yield from scanner.before(QUOTE))
+        if opening in ('"', "'"):
+            return loose_json(opening + (yield from scanner.quoted(opening)) + opening)
         if opening == "{":
             return (yield from self._read_object(depth + 1))
         if opening == "[":
             return (yield from self._read_list(depth + 1))
-        return None if opening == "None" else strict_json(opening or (yield from scanner.skip("0123456789+-.eE")))
+        return loose_json(opening) if opening else strict_json((yield from scanner.skip("0123456789+-.eE")))
 
     def _read_object(self, depth: int) -> Reading[dict[str, Any]]:
         scanner = self._scanner
@@ -67,7 +69,10 @@ class GemmaParser(TaggedParser):
                 yield from scanner.skip()
                 yield from scanner.expect(":")
             else:
-                key = (yield from scanner.before(":", "}", "<")).rstrip()
+                key, separator = yield from scanner.until(":", "=", "}", "<")
+                if separator not in (":", "="):
+                    raise Unreadable
+                key = key.rstrip()
             members[key] = yield from self._read_value(depth)
         return members
 

@@ -1,10 +1,12 @@
 """GLM 4.5 to 4.7: a call is a name, then keys and values in tags."""
 
+from typing import Any
+
 from pymoe.chat.format import NEWLINES, Format, tagged_arguments
 from pymoe.chat.lark import Lark
 from pymoe.chat.scanner import Reading, Unreadable
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, parameter_kinds, typed_value
+from pymoe.chat.values import Schema, parameter_kinds, properties, typed_value
 from pymoe.results import ToolCall
 
 
@@ -22,16 +24,22 @@ class GlmParser(TaggedParser):
         name, tag = yield from scanner.until("<arg_key>", "</tool_call>", "\n", "<")
         name = name.rstrip()
         schema = self._schema(name)
-        arguments = {}
+        arguments: dict[str, Any] = {}
         while tag != "</tool_call>":
             if tag == "<arg_key>":
                 key = yield from scanner.before("</arg_key>", "<")
                 yield from scanner.skip()
                 yield from scanner.expect("<arg_value>")
-                arguments[key] = typed_value((yield from scanner.before("</arg_value>")), parameter_kinds(schema, key))
+                following = [f"<arg_key>{other}</arg_key>" for other in properties(schema).keys() - {*arguments, key}]
+                following += [f"</tool_call>{gap}<tool_call>{tool}" for tool in self._tools for gap in ("", "\n")]
+                slips = {gap + tag: tag for tag in following for gap in ("", "\n")}
+                text = yield from self._bare_value("</arg_value>", slips, ("\n</tool_call>", "</tool_call>"))
+                arguments[key] = typed_value(text, parameter_kinds(schema, key))
             elif tag != "\n":
                 raise Unreadable
             yield from scanner.skip()
+            if (yield from scanner.peek("<tool_call>")):
+                break
             tag = yield from scanner.expect("<arg_key>", "</tool_call>")
         self._add_calls(ToolCall(name, arguments))
 

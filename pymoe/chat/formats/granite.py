@@ -1,15 +1,14 @@
 """Granite 3: one marker, then a JSON list of all the calls."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pymoe.chat.format import Format, json_call
 from pymoe.chat.lark import Lark
-from pymoe.chat.messages import Message
 from pymoe.chat.scanner import Reading
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, call_from_object, strict_json
+from pymoe.chat.values import Schema, call_from_object, loose_json
 
 _RESPONSE_TAGS = ("<response>", "</response>")
 
@@ -26,7 +25,7 @@ class GraniteParser(TaggedParser):
 
     def _read_calls(self, marker: str) -> Reading[None]:
         yield from self._scanner.skip()
-        value = strict_json((yield from self._scanner.bracketed()))
+        value = loose_json((yield from self._scanner.bracketed()))
         self._add_calls(*map(call_from_object, value if isinstance(value, list) else [value]))
         yield from self._scanner.skip()
         yield from self._scanner.take("</tool_call>")
@@ -36,11 +35,8 @@ class Granite(Format):
     name, signs, parser = "granite", (("<|start_of_role|>", "<|tool_call|>"),), GraniteParser
     opening, first, separator, closing = "<|tool_call|>", "[", ", ", "]"
 
-    def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
-        for message in messages:
-            if "tool_calls" in message:  # the template would leave them out
-                calls = [call["function"] for call in message.pop("tool_calls")]
-                message["content"] += "<|tool_call|>" + json.dumps(calls, ensure_ascii=False)
+    def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        return "<|tool_call|>" + json.dumps(calls, ensure_ascii=False)
 
     def openings(self, names: Collection[str]) -> dict[str, str]:
         return dict.fromkeys(GraniteParser.call_markers, "")

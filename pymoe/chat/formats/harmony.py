@@ -9,7 +9,7 @@ from pymoe.chat.lark import Lark
 from pymoe.chat.messages import Message
 from pymoe.chat.parser import ReplyParser
 from pymoe.chat.scanner import Reading, Unreadable
-from pymoe.chat.values import Schema, strict_json
+from pymoe.chat.values import Schema, json_object
 from pymoe.results import ToolCall
 
 START, END, MESSAGE = "<|start|>assistant", "<|end|>", "<|message|>"
@@ -44,13 +44,12 @@ class HarmonyParser(ReplyParser):
             channel = self._reasoning if _CHANNEL.findall(header)[-1:] == ["analysis"] else self._content
             return (yield from self._scanner.stream(channel.write, END, START))
         body, marker = yield from self._scanner.until(END, START, "<|call|>" + START)
-        namespace, _, name = recipient[1].partition(".")
-        if self._tools and namespace == "functions":  # any other is a built-in tool, and there are none here
+        name = recipient[1]
+        if self._tools and (
+            name in self._tools or name.startswith("functions.")
+        ):  # any other is a built-in tool, and there are none here
             try:
-                arguments = strict_json(body.strip())
-                if not isinstance(arguments, dict):
-                    raise Unreadable
-                self._add_calls(ToolCall(name, arguments))
+                self._add_calls(ToolCall(name, json_object(body)))
             except Unreadable:
                 self._content.write(body)
         return marker
@@ -69,7 +68,8 @@ class Harmony(Format):
             if "reasoning_content" in message:
                 message.setdefault("thinking", message["reasoning_content"])
             if "tool_calls" in message and message.get("thinking"):
-                message["content"] = ""  # the template has room for only one of the two
+                both = filter(None, (message["thinking"], message["content"]))  # the template has room for only one
+                message["thinking"], message["content"] = "\n\n".join(both), ""
 
     def openings(self, names: Collection[str]) -> dict[str, str]:
         places = REPLY_START, START, "<|channel|>commentary", "<|channel|>analysis"

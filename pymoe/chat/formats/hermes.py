@@ -4,7 +4,7 @@ from pymoe.chat.format import Format, json_call
 from pymoe.chat.lark import Lark
 from pymoe.chat.scanner import Reading
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, call_from_object, strict_json
+from pymoe.chat.values import Schema, call_from_object, loose_json
 
 
 class HermesParser(TaggedParser):
@@ -12,8 +12,8 @@ class HermesParser(TaggedParser):
 
     def _read_calls(self, marker: str) -> Reading[None]:
         yield from self._scanner.skip()
-        call = call_from_object(strict_json((yield from self._scanner.bracketed())))
-        yield from self._close("</tool_call>")
+        call = call_from_object(loose_json((yield from self._scanner.bracketed())))
+        yield from self._close("</tool_call>", "<tool_call>")
         self._add_calls(call)
 
 

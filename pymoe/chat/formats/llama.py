@@ -3,14 +3,14 @@
 import ast
 import json
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pymoe.chat.format import REPLY_START, Format, json_call
 from pymoe.chat.lark import Lark
 from pymoe.chat.scanner import WHITESPACE, Reading, Unreadable
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, call_from_object, strict_json
+from pymoe.chat.values import Schema, call_from_object, loose_json
 from pymoe.results import ToolCall
 
 _PYTHON_TAGS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")
@@ -32,13 +32,13 @@ class LlamaParser(TaggedParser):
     def _read_calls(self, marker: str) -> Reading[None]:
         scanner = self._scanner
         if not (yield from scanner.take("[")):
-            self._add_calls(call_from_object(strict_json((yield from scanner.bracketed()))))
+            self._add_calls(call_from_object(loose_json((yield from scanner.bracketed()))))
             return
         calls = []
         while True:
             yield from scanner.skip()
             name = yield from scanner.expect(*self._tools)
-            calls.append(ToolCall(name, _keyword_arguments((yield from scanner.bracketed(quotes="\"'")))))
+            calls.append(ToolCall(name, _keyword_arguments((yield from scanner.bracketed()))))
             yield from scanner.skip()
             if (yield from scanner.expect(",", "]")) == "]":
                 break
@@ -53,7 +53,7 @@ def _keyword_arguments(source: str) -> dict[str, Any]:
             call = ast.parse("call" + source, mode="eval").body
         if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
             raise Unreadable
-        return strict_json(json.dumps({keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}))
+        return loose_json(json.dumps({keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise Unreadable from None
 
@@ -61,6 +61,10 @@ def _keyword_arguments(source: str) -> dict[str, Any]:
 class Llama(Format):
     name, parser, thinking, opening = "llama", LlamaParser, None, ""
     signs = ("ipython", "<|start_header_id|>"), ("ipython", "<|header_start|>")
+
+    def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        named = ({"name": call["name"], "parameters": call["arguments"]} for call in calls)
+        return "; ".join(json.dumps(call, ensure_ascii=False) for call in named)
 
     def openings(self, names: Collection[str]) -> dict[str, str]:
         heads = [f'{{"name": {json.dumps(name, ensure_ascii=False)}' for name in names]

@@ -1,12 +1,13 @@
 """Qwen3-Coder and Qwen 3.5: XML between `<tool_call>` tags."""
 
 from collections.abc import Collection
+from typing import Any
 
 from pymoe.chat.format import Format, tagged_arguments
 from pymoe.chat.lark import Lark
 from pymoe.chat.scanner import Reading
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, parameter_kinds, typed_value
+from pymoe.chat.values import Schema, parameter_kinds, properties, typed_value
 from pymoe.results import ToolCall
 
 # The templates write past values as Python does, and the models imitate them.
@@ -28,13 +29,13 @@ class QwenXmlParser(TaggedParser):
             yield from scanner.skip()
             marker = yield from scanner.expect(*(f"<function={name}>" for name in self._tools))
         name = marker[len("<function=") : -1]
-        arguments = {}
+        arguments: dict[str, Any] = {}
         yield from scanner.skip()
-        while (yield from scanner.expect("<parameter=", "</function>")) == "<parameter=":
-            key = yield from scanner.before(">\n", "\n")
-            text = (
-                "" if (yield from scanner.take("</parameter>\n")) else (yield from scanner.before("\n</parameter>\n"))
-            )
+        while (yield from scanner.expect("<parameter=", "</function>", "</tool_call>")) == "<parameter=":
+            key = yield from scanner.before(">", "\n")
+            yield from scanner.take("\n")
+            is_empty = yield from scanner.take("</parameter>\n")
+            text = "" if is_empty else (yield from self._read_value(name, {*arguments, key}))
             kinds = parameter_kinds(self._tools[name], key)
             as_json = _JSON_OF_PYTHON.get(text) if ("null" if text == "None" else "boolean") in kinds else None
             arguments[key] = typed_value(text, kinds, as_json)
@@ -43,6 +44,15 @@ class QwenXmlParser(TaggedParser):
         yield from scanner.skip()
         if not (yield from scanner.take("</tool_call>")) and scanner.ends_inside("</tool_call>"):
             yield from scanner.until()
+
+    def _read_value(self, name: str, given: set[str]) -> Reading[str]:
+        following = [f"\n<parameter={key}>" for key in properties(self._tools[name]) if key not in given]
+        slips = {"</parameter>" + tag: tag for tag in (*following, "\n</function>")}
+        following += [f"\n</function>\n</tool_call>\n<tool_call>\n<function={tool}>" for tool in self._tools]
+        slips |= {tag: tag for tag in following}
+        return (
+            yield from self._bare_value("\n</parameter>\n", slips, ("\n</function>\n</tool_call>", "\n</function>"))
+        )
 
 
 class QwenXml(Format):

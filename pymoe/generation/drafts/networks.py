@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from pymoe import interrupts
 from pymoe.engine.cache import Context
 from pymoe.engine.head import OutputHead
 from pymoe.engine.layout import TENTATIVE
@@ -19,7 +20,7 @@ from pymoe.generation.prefixes import shared_length
 from pymoe.schedules.schedule import Schedule
 
 
-class _NetworkDrafter(Drafter):
+class NetworkDrafter(Drafter):
     """Proposes its likeliest tokens, among the model's first `vocabulary`."""
 
     def __init__(self, head: OutputHead, vocabulary: int) -> None:
@@ -48,17 +49,20 @@ class _NetworkDrafter(Drafter):
         """The state [1, width] that predicts each next token. The caller appends that token to `draft`."""
 
 
-class ModelDrafter(_NetworkDrafter):
+class ModelDrafter(NetworkDrafter):
     """A network with a context of its own, which travels with the model's and so is reused with it."""
 
     def __init__(self, runner: Runner, schedule: Schedule, head: OutputHead, vocabulary: int) -> None:
         super().__init__(head, vocabulary)
         self._runner, self._schedule = runner, schedule
         self._own: Context | None = None
+        self._caught_up = 0, np.zeros(0)
 
     def states(self, context: Context, ids: list[int], draft: list[int]) -> Iterator[np.ndarray]:
-        state = self._catch_up(context, ids)
-        own = self._context(context, ids)
+        if self._caught_up[0] != len(ids):  # a step that was interrupted is planned again
+            with interrupts.Held(firm=self.reads_prompt):
+                self._caught_up = len(ids), self._catch_up(context, ids)
+        own, state = self._context(context, ids), self._caught_up[1]
         reach = own.reach
         try:
             while True:
@@ -116,7 +120,7 @@ class HeadDrafter(ModelDrafter):
         return self._append(self._context(context, ids[:-count]), ids[-count:], states)
 
 
-class AssistantDrafter(_NetworkDrafter):
+class AssistantDrafter(NetworkDrafter):
     """Reads the model's own cache, from one position. Its output is a state for its head, then one to feed back."""
 
     def __init__(self, network: Product, head: OutputHead, vocabulary: int) -> None:

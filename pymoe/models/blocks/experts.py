@@ -44,6 +44,13 @@ class Router:
 SOFTMAX = Router()
 
 
+def feed_forward(layer: Layer, x: Value, router: Router = SOFTMAX) -> Value:
+    """Whichever the layer has: a dense network, or routed experts with or without a shared one."""
+    if "ffn_gate_inp" not in layer:
+        return dense(layer, x)
+    return routed(layer, x, router) + shared(layer, x) if "ffn_down_shexp" in layer else routed(layer, x, router)
+
+
 def dense(layer: Layer, x: Value, activation: Activation = "swiglu") -> Value:
     width = layer.integer("feed_forward_length", 0) or None
     return _network(layer, "", x.size, width, 1, activation)(x).named("ffn_down")

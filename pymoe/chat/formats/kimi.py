@@ -1,0 +1,54 @@
+"""Kimi K2: JSON between control tokens. A call's id, `functions.name:number`, is all that names its tool."""
+
+import re
+from itertools import count
+from typing import Any
+
+from pymoe.chat.format import Format, json_arguments
+from pymoe.chat.lark import Lark
+from pymoe.chat.messages import Message
+from pymoe.chat.scanner import Reading
+from pymoe.chat.tagged import TaggedParser
+from pymoe.chat.values import Schema, json_object
+from pymoe.results import ToolCall
+
+CALLS_BEGIN, CALLS_END = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+CALL_BEGIN, ARGUMENTS, CALL_END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
+
+
+class KimiParser(TaggedParser):
+    call_markers, calls_close_reasoning = (CALLS_BEGIN, CALL_BEGIN), True
+
+    def _read_calls(self, marker: str) -> Reading[None]:
+        scanner = self._scanner
+        yield from scanner.skip()
+        if marker == CALLS_BEGIN:
+            yield from scanner.expect(CALL_BEGIN)
+        while True:
+            name = re.sub(r":\d*$", "", (yield from scanner.before(ARGUMENTS, "<")).strip())
+            yield from scanner.skip()
+            arguments = json_object((yield from scanner.bracketed()))
+            yield from self._close(CALL_END, CALL_BEGIN, CALLS_END)
+            self._add_calls(ToolCall(name, arguments))
+            yield from scanner.skip()
+            if not (yield from scanner.take(CALL_BEGIN)):
+                break
+        yield from self._close(CALLS_END)
+
+
+class Kimi(Format):
+    name, signs, parser = "kimi", ((CALLS_BEGIN,),), KimiParser
+    opening, separator, closing = CALLS_BEGIN, "", CALLS_END
+
+    def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        numbers, renamed = count(), {}
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                old, call["id"] = str(call.get("id")), f"functions.{call['function']['name']}:{next(numbers)}"
+                renamed[old] = call["id"]
+            if "tool_call_id" in message:
+                message["tool_call_id"] = renamed.get(str(message["tool_call_id"]), message["tool_call_id"])
+
+    def call(self, g: Lark, name: str, schema: Schema) -> str:
+        header = g.around(f"{CALL_BEGIN}functions.{name}:", "/[0-9]{1,6}/", ARGUMENTS)
+        return f"{header} {json_arguments(g, schema)} {g.literal(CALL_END)}"

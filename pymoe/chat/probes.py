@@ -1,0 +1,72 @@
+"""Finding out what a template drops or refuses, by rendering small conversations and looking for their markers."""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import combinations, count
+from typing import Any
+
+from pymoe.chat import remedies as r
+from pymoe.chat.messages import Message
+
+Render = Callable[[list[Message], dict[str, Any], Collection[r.Remedy]], str]
+_MARKER = re.compile(r"Zq\d+x")
+
+
+def needed_remedies(render: Render) -> frozenset[r.Remedy]:
+    """For each probe in turn, the fewest of its remedies with which the least is lost."""
+    from pymoe.chat.sandbox import Rejection
+
+    chosen: set[r.Remedy] = set()
+
+    def lost(messages: list[Message], tools: list[Any], more: Collection[r.Remedy]) -> float:
+        try:
+            text = render(messages, {"tools": tools} if tools else {}, chosen.union(more))
+        except Rejection:
+            return math.inf
+        # A template that serialises text which is JSON already shows the model escaped quotes.
+        return sum(marker not in text for marker in _MARKER.findall(str([messages, tools]))) + ('\\"' in text)
+
+    for messages, tools, remedies in _probes():
+        if lost(messages, tools, ()):
+            tries = (some for size in range(4) for some in combinations(remedies, size))
+            chosen.update(min(tries, key=partial(lost, messages, tools)))
+    return frozenset(chosen)
+
+
+def _probes() -> list[tuple[list[Message], list[Any], list[r.Remedy]]]:
+    markers = map("Zq{}x".format, count())
+    name = next(markers)
+
+    def said(*roles: str) -> list[Message]:
+        return [{"role": role, "content": next(markers)} for role in roles]
+
+    def calling(number: int, text: str = "") -> list[Message]:
+        ids = [f"call_{n:024}" for n in range(number)]
+        calls = [
+            {"id": id, "type": "function", "function": {"name": name, "arguments": {"p": next(markers)}}} for id in ids
+        ]
+        results = [said("tool")[0] | {"tool_call_id": id} for id in ids]
+        return [*said("user"), {"role": "assistant", "content": text, "tool_calls": calls}, *results]
+
+    def offered(**parameter: Any) -> list[Any]:
+        parameters = {"type": "object", "properties": {"p": {"description": "", **parameter}}, "required": []}
+        return [{"type": "function", "function": {"name": name, "description": "", "parameters": parameters}}]
+
+    tools, later = offered(type="string"), said("assistant", "user")
+    for_calls: list[r.Remedy] = [r.short_ids, r.named_results, r.string_arguments, r.calls_as_text, r.results_from_user]
+    return [
+        (said("system", "user"), [], [r.no_system_message]),
+        (said("system", "system", "user", "assistant", "system", "user"), [], [r.one_system_message]),
+        (said("user", "user"), [], [r.alternating]),
+        (said("user"), tools, [r.tools_in_system]),
+        (said("system", "user"), tools, [r.no_system_message]),
+        (said("user"), offered(type="integer", enum=[1, 7], default=1), [r.defaults_as_text]),
+        (calling(1), tools, for_calls),
+        (calling(1) + later, tools, for_calls),
+        (calling(2), tools, [r.one_call_a_turn, r.alternating, *for_calls]),
+        (calling(1, next(markers)), tools, [r.calls_beside_text_as_text, r.text_apart, *for_calls]),
+        (calling(1, next(markers)) + later, tools, [r.past_text_apart, r.calls_beside_text_as_text]),
+        (calling(1) + said("user"), tools, [r.alternating]),
+    ]

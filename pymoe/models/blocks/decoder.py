@@ -1,0 +1,16 @@
+"""The standard decoder, for families that differ from it in nothing but tensors that the file has or lacks."""
+
+from pymoe.graph.values import Value
+from pymoe.models.blocks.attention import attention
+from pymoe.models.blocks.experts import Router, feed_forward
+from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.rotary import rotary
+
+
+def decoder(net: Network, adjacent: bool = False, router: Router | None = None) -> Value:
+    """Without a `router`, the file's keys describe it."""
+    h = net.embed()
+    for layer in net.layers():
+        h = h + attention(layer, layer.norm("attn_norm", h), rotary(layer, adjacent=adjacent))
+        h = (h + feed_forward(layer, layer.norm("ffn_norm", h), router or Router.from_keys(net.config))).named("out")
+    return net.logits(h)

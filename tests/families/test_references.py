@@ -1,0 +1,44 @@
+"""The families that `make.py` has references for, from llama.cpp's file and from our own conversion."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from golden_checkpoints import unpack_checkpoint
+from golden_models import THRESHOLD, distance
+
+import pymoe
+from pymoe.convert.conversion import convert
+from pymoe.files.model_file import ModelFile
+
+HERE = Path(__file__).parent
+CASES = sorted(path.parent.name for path in HERE.glob("*/expected.npz"))
+
+
+def expected(case):
+    with np.load(HERE / case / "expected.npz") as arrays:
+        return arrays["tokens"].tolist(), arrays["logits"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_in_a_batch_and_token_by_token(isa, case):
+    model, (ids, wanted) = pymoe.load(HERE / case / "model.gguf", threads=2), expected(case)
+    whole, session = model.logits(ids), model.session()
+    assert distance(whole, wanted) <= THRESHOLD
+    assert np.array_equal([session.eval([id]) for id in ids], whole)
+    session.rewind(40)
+    assert np.array_equal(session.eval(ids[40:]), whole[-1])
+    if any(model.schedule):
+        assert {picks.shape[1] for picks in model.trace(ids, expert_layers=1).experts.values()} == {1}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_our_conversion_has_the_same_tensors_and_logits(case, tmp_path):
+    convert(unpack_checkpoint(f"../families/{case}", tmp_path), tmp_path / "out.gguf", "BF16")
+    ours, theirs = (ModelFile(path) for path in (tmp_path / "out.gguf", HERE / case / "model.gguf"))
+    assert {name: t.shape for name, t in ours.tensors.items()} == {name: t.shape for name, t in theirs.tensors.items()}
+    prefix = theirs.metadata["general.architecture"] + "."
+    for key in (key for key in theirs.metadata if key.startswith(prefix)):
+        assert np.array_equal(ours.metadata.get(key), theirs.metadata[key]), key
+    ids, wanted = expected(case)
+    assert distance(pymoe.load(ours.path).logits(ids), wanted) <= THRESHOLD
