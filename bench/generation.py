@@ -79,7 +79,7 @@ def main() -> None:
                     answer = client.post(
                         "/completion", json={"prompt": ids, "n_predict": args.tokens, "temperature": 0}
                     )
-                    speeds[task, name].append(answer.json()["timings"]["predicted_per_second"])
+                    speeds[task, name].append(answer.raise_for_status().json()["timings"]["predicted_per_second"])
     body = []
     for task in TASKS:
         plain, ours, *theirs = (statistics.median(speeds[task, engine]) for engine in ("off", "auto", *peers))

@@ -24,6 +24,9 @@ from typing import Any
 PYMOE = [sys.executable, "-m", "pymoe"]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 STREAMS, PROMPT_TOKENS = 8, 16
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+#: What a finished answer holds, whole and streamed.
+ENDINGS = {RESPONSES: (b'"output_tokens"', b'"output_tokens"'), MESSAGES: (b'"stop_reason":"', b"message_stop")}
 WORDS = "the tide turns at noon and each boat waits for wind from a cold northern sea".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"port": {"enum": ["Brest", "Cork"]}}, "required": ["port"]}
 #: Memory counts as flat if the last quarter's median passes the second quarter's by no more than this.
@@ -140,6 +143,8 @@ def mixed_request(number: int) -> tuple[str, Json, int]:
             (COMPLETIONS, {}, 200),
             (COMPLETIONS, {"echo": True, "logprobs": 1}, 200),
             (COMPLETIONS, {"expert_layers": "1-0:3"}, 400),
+            (RESPONSES, {"input": text, "prompt": None, "max_output_tokens": body["max_tokens"]}, 200),
+            (MESSAGES, {"messages": body["messages"][1:], "tools": [{"name": "tide", "input_schema": SCHEMA}]}, 200),
         ]
     )
     return path, body | fields, status
@@ -168,6 +173,7 @@ def load(args: argparse.Namespace) -> list[bool]:
             return "as alone" if greedy() == alone else "unlike the reply alone"
         status, text = server.ask(path, body)
         ends = b'"finish_reason":"' in text and (not body["stream"] or text.endswith(b"data: [DONE]\n\n"))
+        ends = ENDINGS[path][body["stream"]] in text if path in ENDINGS else ends
         is_whole = status != 200 or (ends and b'{"error":' not in text)
         return f"status {status}" if status == expected and is_whole else f"wrong, with status {status}"
 

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint, seen with GGUF's names, layouts and keys. No matrix is read until it is asked for."""
 
+import math
 import os
 import re
 from collections import defaultdict
@@ -87,7 +88,7 @@ class Checkpoint:
                 continue
             if stem not in self.family.tensors:
                 raise ModelError(f"{self.folder} has the tensor {name}, unknown in {self.family.architecture} models")
-            if weight.format.name not in _FLOATS or len(weight.shape) > 3:
+            if weight.format.name not in _FLOATS or math.prod(weight.shape[:-3]) > 1:
                 raise ModelError(
                     f"{self.folder}: {name} is {weight.format.name} {weight.shape}; expected float weights"
                 )

@@ -66,7 +66,7 @@ def encode_roughly(
 def round_block(
     shape, float[:, ::1] values, const float[:, ::1] targets, const float[::1] weights, const float[:, ::1] feedback
 ):
-    """`shape` has the fields of `GridFormat`. Returns the levels, multiples and units, and leaves errors in `values`."""
+    """`shape` has the fields of `GridFormat`. Returns levels, multiples and units, and leaves errors in `values`."""
     cdef GridFormat f
     f.block, f.group, f.first, f.last, f.first_multiple, f.last_multiple, f.is_shifted, f.is_uneven = shape
     rows = values.shape[0]

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import numpy as np
-
 from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.models.blocks.decoder import decoder
@@ -12,7 +10,7 @@ from pymoe.models.family import Family
 
 TENSORS: Names = {
     **DECODER,
-    "mlp.moe_statics.e_score_correction_bias": {"exp_probs_b.bias": lambda weight, s: weight.computed(np.ravel)},
+    "mlp.moe_statics.e_score_correction_bias": "exp_probs_b.bias",
 }
 
 

@@ -10,7 +10,7 @@ from pymoe.checkpoints.weight import Weight
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
 from pymoe.models import qwen
-from pymoe.models.blocks.attention import merge, mix, normalized, project
+from pymoe.models.blocks.attention import linears, merge, mix, normalized, project
 from pymoe.models.blocks.experts import feed_forward
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.recurrent import convolved, delta_rule
@@ -49,21 +49,20 @@ def _delta_net(layer: Layer, x: Value) -> Value:
     keys = ("group_count", "time_step_rank", "state_size", "inner_size")
     key_heads, heads, state, inner = (layer.config.integer(f"ssm.{key}", least=1) for key in keys)
     widths = key_heads * state, key_heads * state, inner
-    q, k, v = convolved(layer, "ssm_conv1d", layer.linear("attn_qkv", x, sum(widths))).split(*widths)
+    mixed, gate = linears(layer, "attn_qkv_gate", {"attn_qkv": sum(widths), "attn_gate": inner}, x)
+    q, k, v = convolved(layer, "ssm_conv1d", mixed).split(*widths)
     if is_grouped := "ssm_ba" in layer:  # Qwen3-Next's, by key head
         beta, alpha = (
             part.heads(1)
             for part in layer.linear("ssm_ba", x, 2 * heads).heads(key_heads).split(*[heads // key_heads] * 2)
         )
     else:
-        alpha, beta = layer.linear("ssm_alpha", x, heads), layer.linear("ssm_beta", x, heads)
+        beta, alpha = linears(layer, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, x)
     decay = apply("exp", apply("softplus", alpha + layer.vector("ssm_dt.bias", heads)) * layer.vector("ssm_a", heads))
     y = delta_rule(
         q.heads(key_heads), k.heads(key_heads), v.heads(heads), decay, apply("sigmoid", beta), not is_grouped
     )
-    return layer.linear(
-        "ssm_out", layer.norm("ssm_norm", y) * apply("silu", layer.linear("attn_gate", x, inner)), x.size
-    )
+    return layer.linear("ssm_out", layer.norm("ssm_norm", y) * apply("silu", gate), x.size)
 
 
 NORMS = {

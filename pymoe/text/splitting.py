@@ -72,6 +72,7 @@ RULES: dict[str, Rule] = {
         "dbrx smaug-bpe chatglm-bpe": Rule((_LLAMA3,)),
         "glm4 glm5": Rule((_LLAMA3,), whole_words=True),
         "qwen2 deepseek-r1-qwen bailingmoe bailingmoe2": Rule((_QWEN2,), nfc=True),
+        "laguna": Rule((r"[^\n]+|\n+", _QWEN2)),
         "qwen35": Rule((_QWEN35,), nfc=True),
         "kimi-k2": Rule((_KIMI,), whole_words=True),
         "gpt-4o llama4": Rule((_O200K,), whole_words=True),

@@ -35,6 +35,8 @@ DELTA |= {"layer_types": ["linear_attention", "full_attention"], "full_attention
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 20, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
 LATENT |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "num_key_value_heads": 4}
 SECTIONS = {"rope_type": "default", "rope_theta": 1000.0, "mrope_interleaved": True}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 512}
+YARN |= {"partial_rotary_factor": 0.5}
 #: The class, and its settings. Those of a model that also sees go in its `text_config`.
 CASES = {
     "qwen3": ("Qwen3ForCausalLM", {"head_dim": 12}),
@@ -101,6 +103,28 @@ CASES = {
         | {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5},
     ),
     "glm-flash": ("Glm4MoeLiteForCausalLM", LATENT),
+    "laguna": (
+        "LagunaForCausalLM",
+        EXPERTS
+        | {"num_hidden_layers": 3, "head_dim": 16, "sliding_window": 12, "shared_expert_intermediate_size": 20}
+        | {
+            "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+            "moe_routed_scaling_factor": 2.5,
+        }
+        | {"num_attention_heads_per_layer": [4, 6, 6]}
+        | {
+            "rope_parameters": {
+                "full_attention": YARN,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0},
+            }
+        },
+    ),
+    "kimi-linear": (
+        "KimiLinearForCausalLM",
+        {"num_experts": 6, "num_experts_per_token": 2, "moe_intermediate_size": 24, "num_key_value_heads": 4}
+        | {"kv_lora_rank": 24, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+        | {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 8, "linear_num_heads": 4},
+    ),
     "mimo2": (
         "MiMoV2FlashForCausalLM",
         {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 24, "v_head_dim": 16}
@@ -112,6 +136,8 @@ CASES = {
 #: What published checkpoints say in config.json, and the converter expects, where transformers now saves another form.
 PUBLISHED = {
     "granitehybrid": {"layer_types": ["mamba", "attention"]},
+    "kimi-linear": {"first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid"}
+    | {"linear_attn_config": {"full_attn_layers": [2], "head_dim": 8, "num_heads": 4, "short_conv_kernel_size": 4}},
     "glm-flash": {"first_k_dense_replace": 1},
     "bailingmoe2": {
         "architectures": ["BailingMoeV2ForCausalLM"],
@@ -147,6 +173,8 @@ def as_published(case, folder):
         tensors = {
             ".".join(BAILING_NAMES.get(word, word) for word in name.split(".")): t for name, t in tensors.items()
         }
+    if case == "kimi-linear":
+        tensors = {name.replace("0.block_sparse_moe", "0.mlp"): tensor for name, tensor in tensors.items()}
     if case == "mistral4":
         config = {
             "architectures": ["Mistral3ForConditionalGeneration"],

@@ -1,11 +1,12 @@
 """Rounding by importance, and conversions for a budget."""
 
+import json
 import struct
 
 import gguf
 import numpy as np
 import pytest
-from command_line import error_line, json_output, output
+from command_line import command, error_line, json_output, output
 from golden_models import model_path
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -83,7 +84,9 @@ def test_budgets_are_kept_and_other_engines_see_the_trained_routing(tmp_path):
     size = f"{1.2 * whole['size'] / 1000:.1f}K"
     assert whole["size"] < json_output("convert", MODEL, "--size", size, "-o", out)["size"] <= 1.2 * whole["size"]
     limit = whole["kl_divergence"] / 3
-    assert json_output("convert", MODEL, "--max-kl", limit, "-o", out)["kl_divergence"] < 1.5 * limit
+    _, printed, notes = command("convert", MODEL, "--max-kl", limit, "-o", out, "--json")
+    found = json.loads(printed)["kl_divergence"]
+    assert found < whole["kl_divergence"] and ("warning" in notes) == (found > limit)
     assert "budget is too small" in error_line("convert", MODEL, "--size", "1K", "-o", out)
     assert "expected a size" in error_line("convert", MODEL, "--size", "big", "-o", out)
 

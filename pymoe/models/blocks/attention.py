@@ -6,13 +6,16 @@ from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Layer
 
 
-def projections(layer: Layer, x: Value, *sizes: int, wanted: int = 3) -> list[Value]:
-    """The first `wanted` of queries, keys and values, from three matrices or a fused one."""
-    rows = dict(zip(("attn_q", "attn_k", "attn_v"), sizes, strict=True))
-    if "attn_qkv" in layer:
-        matrices = layer.fused("attn_qkv", rows, x.size)[:wanted]
+def linears(layer: Layer, fused: str, rows: dict[str, int], x: Value, wanted: int | None = None) -> list[Value]:
+    """The first `wanted` of some products, from a matrix each or from a fused one."""
+    if fused in layer:
+        matrices = layer.fused(fused, rows, x.size)[:wanted]
         return [matmul(matrix, x).named(name) for name, matrix in zip(rows, matrices, strict=False)]
     return [layer.linear(name, x, rows[name]) for name in list(rows)[:wanted]]
+
+
+def projections(layer: Layer, x: Value, *sizes: int, wanted: int = 3) -> list[Value]:
+    return linears(layer, "attn_qkv", dict(zip(("attn_q", "attn_k", "attn_v"), sizes, strict=True)), x, wanted)
 
 
 def project(layer: Layer, x: Value, query_width: int | None = None) -> tuple[Value, Value, Value]:

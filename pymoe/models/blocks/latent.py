@@ -7,7 +7,7 @@ import numpy as np
 
 from pymoe.errors import ModelError
 from pymoe.files.formats import format_named
-from pymoe.graph.functions import attend, join, matmul, remember, tempered
+from pymoe.graph.functions import Rope, attend, join, matmul, remember, tempered
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Value
 from pymoe.kernels.isa import dequantize
@@ -15,7 +15,7 @@ from pymoe.models.blocks.network import Layer
 from pymoe.models.blocks.rotary import rotary, scaling_factor
 
 
-def latent_attention(layer: Layer, x: Value, adjacent: bool = True) -> Value:
+def latent_attention(layer: Layer, x: Value, adjacent: bool = True, rotates: bool = True) -> Value:
     """The heads' outputs, before `attn_output`."""
     config, heads = layer.config, layer.heads
     suffix = "_mla" if "attention.key_length_mla" in config else ""
@@ -24,7 +24,7 @@ def latent_attention(layer: Layer, x: Value, adjacent: bool = True) -> Value:
     value_width = config.integer(f"attention.value_length{suffix}", least=1)
     to_latent, from_latent = _expansions(layer, rank, query_width - turned, value_width)
 
-    rope, scale = rotary(layer, adjacent=adjacent), query_width**-0.5
+    rope, scale = rotary(layer, adjacent=adjacent) if rotates else Rope((), adjacent), query_width**-0.5
     multiplier = config.real("rope.scaling.yarn_log_multiplier", 0)
     if multiplier and config.text("rope.scaling.type", "") == "yarn":
         rope = replace(rope, magnitude=1)

@@ -10,8 +10,19 @@ from pymoe.graph.functions import Rope
 from pymoe.models.blocks.network import Layer
 
 
-def rotary(layer: Layer, *, adjacent: bool, local: bool = False, divided: bool = True, truncate: bool = True) -> Rope:
-    """`local` layers prefer keys that end in "_swa". `divided` applies `rope_freqs`; `truncate` is YaRN's default."""
+def rotary(
+    layer: Layer,
+    *,
+    adjacent: bool,
+    local: bool = False,
+    divided: bool = True,
+    truncate: bool = True,
+    scaled: bool = True,
+) -> Rope:
+    """`local` layers prefer keys that end in "_swa". `divided` applies `rope_freqs`; `truncate` is YaRN's default.
+
+    Without `scaled`, the file's scaling is for other layers.
+    """
     config = layer.config
 
     def key(name: str) -> str:
@@ -28,6 +39,7 @@ def rotary(layer: Layer, *, adjacent: bool, local: bool = False, divided: bool =
         frequencies = frequencies / divisors
 
     kind, factor, magnitude = config.text("rope.scaling.type", "linear"), scaling_factor(config), 1.0
+    kind = kind if scaled else "none"
     if kind == "linear":
         frequencies = frequencies / factor
     elif kind == "yarn":

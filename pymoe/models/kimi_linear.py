@@ -1,0 +1,68 @@
+"""Kimi Linear: delta nets with low-rank gates, between layers of latent attention that nothing rotates."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pymoe.checkpoints.names import Keys, Names
+from pymoe.checkpoints.settings import Settings
+from pymoe.graph.functions import apply
+from pymoe.graph.values import Value
+from pymoe.models import bailing, deepseek
+from pymoe.models.blocks.attention import merge, projections
+from pymoe.models.blocks.experts import Router, feed_forward
+from pymoe.models.blocks.latent import latent_attention
+from pymoe.models.blocks.network import Layer, Network
+from pymoe.models.blocks.recurrent import convolved, delta_rule
+from pymoe.models.family import Family
+
+
+def kimi_linear(net: Network) -> Value:
+    h, router = net.embed(), replace(Router.from_keys(net.config), renormalize=True)
+    for layer in net.layers():
+        x = layer.norm("attn_norm", h)
+        h = h + merge(layer, latent_attention(layer, x, rotates=False) if layer.kv_heads else _delta_net(layer, x))
+        h = (h + feed_forward(layer, layer.norm("ffn_norm", h), router)).named("out")
+    return net.logits(h)
+
+
+def _delta_net(layer: Layer, x: Value) -> Value:
+    heads = layer.heads
+    size = heads * layer.config.integer("kda.head_dim", least=1)
+    projected = zip("qkv", projections(layer, x, size, size, size), strict=True)
+    q, k, v = (convolved(layer, f"ssm_conv1d_{name}", part).heads(heads) for name, part in projected)
+    rate, gate = (layer.linear(f"ssm_{name}_b", layer.linear(f"ssm_{name}_a", x), size) for name in "fg")
+    rate = apply("softplus", rate + layer.vector("ssm_dt.bias", size)).heads(heads)
+    decay = apply("exp", rate * layer.vector("ssm_a", heads)[:, None])
+    y = delta_rule(q, k, v, decay, apply("sigmoid", layer.linear("ssm_beta", x, heads)))
+    return layer.norm("ssm_norm", y) * apply("sigmoid", gate)
+
+
+TENSORS: Names = {
+    **bailing.TENSORS,
+    **{f"self_attn.{name}_{half}_proj": f"ssm_{name}_{half}" for name in "fg" for half in "ab"},
+    **{f"mlp.experts.*.w{number}": f"ffn_{name}_exps" for number, name in enumerate(("gate", "down", "up"), 1)},
+    "self_attn.A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: -np.exp(log).reshape(1, 1, -1, 1))},
+}
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(norm_topk_prob=True, moe_router_activation_func="sigmoid", mla_use_nope=True)
+    linear = s.section("linear_attn_config")
+    linear.expect(num_heads=s.heads)
+    return deepseek.keys(s) | {
+        "attention.head_count_kv": [int(layer + 1 in linear.counts("full_attn_layers")) for layer in range(s.layers)],
+        "attention.value_length": s.count("v_head_dim"),
+        "ssm.conv_kernel": linear.count("short_conv_kernel_size"),
+        "kda.head_dim": linear.count("head_dim"),
+    }
+
+
+def rename(name: str, _: Settings) -> str:
+    return name.replace(".block_sparse_moe.", ".mlp.")
+
+
+CLASSES = ("KimiLinearForCausalLM",)
+FAMILIES = [
+    Family("kimi-linear", kimi_linear, CLASSES, keys, TENSORS, bailing.complete, rename, splitting_rule="kimi-k2")
+]

@@ -1,0 +1,62 @@
+"""Laguna: gated attention, in which sliding layers have more heads than full ones, and no YaRN."""
+
+from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys
+from pymoe.checkpoints.settings import Settings
+from pymoe.graph.functions import EVERYTHING, apply
+from pymoe.graph.values import Value
+from pymoe.models.blocks.attention import merge, mix, normalized, project, sliding
+from pymoe.models.blocks.experts import Router, feed_forward
+from pymoe.models.blocks.network import Layer, Network
+from pymoe.models.blocks.rotary import rotary
+from pymoe.models.family import Family
+
+PATTERN = "attention.sliding_window_pattern"
+
+
+def laguna(net: Network) -> Value:
+    h = net.embed()
+    for layer in net.layers():
+        h = h + _attention(layer, layer.norm("attn_norm", h))
+        h = (h + feed_forward(layer, layer.norm("ffn_norm", h), Router.from_keys(net.config))).named("out")
+    return net.logits(h)
+
+
+def _attention(layer: Layer, x: Value) -> Value:
+    """The gate is for each head or for each value."""
+    period = layer.config.raw(PATTERN, 4)
+    is_local = layer.index % max(period, 1) != 0 if isinstance(period, int) else layer.is_local()
+    is_local = is_local and layer.config.integer("attention.sliding_window", 0) > 0
+    rope = rotary(layer, adjacent=False, local=is_local, scaled=not is_local)
+    q, k, v = project(layer, x)
+    q, k = normalized(layer, q, k)
+    heads = mix(layer, rope(q), rope(k), v, sliding(layer) if is_local else EVERYTHING)
+    return merge(layer, heads * apply("softplus", layer.linear("attn_gate", x)).heads(layer.heads))
+
+
+TENSORS: Names = {**DECODER, "self_attn.g_proj": "attn_gate", "mlp.experts.e_score_correction_bias": "exp_probs_b.bias"}
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(moe_apply_router_weight_on_input=False, moe_router_logit_softcapping=0)
+    slides = [kind == "sliding_attention" for kind in s.entries("layer_types", [])]
+    full, local = (s.rope.section(f"{kind}_attention") for kind in ("full", "sliding"))
+    local.expect(rope_type="default")
+    own = {
+        PATTERN: slides,
+        "attention.sliding_window": s.count("sliding_window", default=0),
+        "rope.freq_base_swa": local.real("rope_theta", default=None),
+        "rope.dimension_count_swa": int(s.head_size * local.real("partial_rotary_factor", default=1)),
+    }
+    return {
+        **decoder_keys(s.but(rope_parameters=full.values) if full.values else s),
+        **(own if any(slides) else {}),
+        "attention.head_count": s.counts("num_attention_heads_per_layer", [s.heads] * s.layers),
+        "expert_shared_feed_forward_length": s.count("shared_expert_intermediate_size"),
+        "expert_gating_func": 2,
+        "expert_weights_norm": True,
+        "expert_weights_scale": s.real("moe_routed_scaling_factor", default=1),
+        "leading_dense_block_count": s.entries("mlp_layer_types", ["dense"]).count("dense"),
+    }
+
+
+FAMILIES = [Family("laguna", laguna, ("LagunaForCausalLM",), keys, TENSORS, splitting_rule="laguna")]
