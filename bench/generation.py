@@ -12,6 +12,7 @@ import shlex
 import socket
 import statistics
 import subprocess
+import sys
 import textwrap
 import time
 from collections import defaultdict
@@ -79,12 +80,15 @@ def main() -> None:
                     answer = client.post(
                         "/completion", json={"prompt": ids, "n_predict": args.tokens, "temperature": 0}
                     )
-                    speeds[task, name].append(answer.raise_for_status().json()["timings"]["predicted_per_second"])
+                    if timings := answer.json().get("timings"):
+                        speeds[task, name].append(timings["predicted_per_second"])
+                    else:
+                        print(f"{name} failed at {task}: {answer.text:.200}", file=sys.stderr)
     body = []
     for task in TASKS:
-        plain, ours, *theirs = (statistics.median(speeds[task, engine]) for engine in ("off", "auto", *peers))
-        ratios = [f"{ours / plain:.2f}", f"{ours / max(theirs):.2f}" if theirs else ""]
-        body.append([task, *(f"{speed:.1f}" for speed in (ours, plain, *theirs)), *ratios])
+        plain, ours, *theirs = (statistics.median(speeds[task, engine] or [0]) for engine in ("off", "auto", *peers))
+        ratios = [f"{ours / plain:.2f}", f"{ours / max(theirs):.2f}" if any(theirs) else ""]
+        body.append([task, *(f"{speed:.1f}" if speed else "failed" for speed in (ours, plain, *theirs)), *ratios])
     print(markdown(["Task", "pymoe", "No drafts", *peers, "Over no drafts", "Over the faster peer"], body))
     print(f"\nMedian tokens a second on {cpu_name()}, {args.threads} threads.")
 

@@ -6,7 +6,8 @@
 
 enum { ROWS = 16, BLOCK = 256, GROUPS = 16, TRIALS = 7 };
 typedef float lanes[ROWS];
-#define EACH for (int r = 0; r < ROWS; r++)
+/* Unrolled, these loops would no longer be vectorised. */
+#define EACH _Pragma("GCC unroll 1") for (int r = 0; r < ROWS; r++)
 #define INLINE static inline __attribute__((always_inline))
 /* The same arithmetic in wider vectors, where the loader can choose. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
@@ -122,7 +123,8 @@ INLINE void feed(lanes *targets, lanes *errors, const float *feedback, size_t st
     EACH targets[column][r] += sum[r];
 }
 
-WIDEST static void round_rows(const GridFormat *f, const Rounding *job, size_t first_row, int rows) {
+WIDEST static void round_rows(GridFormat format, const Rounding *job, size_t first_row, int rows) {
+    const GridFormat *f = &format; /* a copy, which no store can change */
     lanes targets[BLOCK] = {{0}}, errors[BLOCK] = {{0}}, fitted[GROUPS][2], units[2] = {{0}};
     const int groups = f->block / f->group;
     for (int r = 0; r < rows; r++)
@@ -168,5 +170,5 @@ WIDEST static void round_rows(const GridFormat *f, const Rounding *job, size_t f
 
 void round_blocks(const GridFormat *format, const Rounding *job) {
     for (size_t row = 0; row < job->rows; row += ROWS)
-        round_rows(format, job, row, job->rows - row < ROWS ? (int)(job->rows - row) : ROWS);
+        round_rows(*format, job, row, job->rows - row < ROWS ? (int)(job->rows - row) : ROWS);
 }

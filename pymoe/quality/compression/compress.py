@@ -28,7 +28,7 @@ from pymoe.quality.tuning import Tuner
 _CHUNKS, _SENSING_CHUNKS, _TUNING_CHUNKS, _CHECKING_CHUNKS = 40, 3, 6, 6
 _SHARES = [share / 20 for share in range(8, 20)]
 #: A schedule's cost varies with the text, so a budget leaves this much of it unspent.
-_SLACK = 0.01
+_SLACK = 0.025
 
 
 @dataclass(frozen=True)
