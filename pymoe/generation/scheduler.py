@@ -293,8 +293,11 @@ class Scheduler:
                 self._news_time = 0  # a first token never waits
                 job.advance(logits, row + piece.wanted - 1)
         self._totals.generated_tokens += job.sampled - before
-        for drafter in () if job.finish_reason else job.drafters:
-            drafter.follow(context, job.ids, states)
+        try:
+            for drafter in () if job.finish_reason else job.drafters:
+                drafter.follow(context, job.ids, states)
+        except (PymoeError, MemoryError):
+            job.drafters = []
 
     def _verify(self, job: Job, piece: Piece, logits: Logits, row: int) -> int:
         """Sample on for as long as the draft has the same tokens. Returns how many of the piece's tokens stay."""

@@ -66,7 +66,8 @@ class Source:
         names = files_under(path)
         if "config.json" in names and (any(path.glob("*.safetensors")) or not gguf_models(names, heads)):
             return path
-        return path / choose_gguf(self.place, names, None if self.takes_any else self.type, heads)[0]
+        takes_any = self.takes_any or len(gguf_models(names, heads)) == 1
+        return path / choose_gguf(self.place, names, None if takes_any else self.type, heads)[0]
 
 
 class CachedModel(NamedTuple):

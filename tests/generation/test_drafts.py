@@ -10,11 +10,12 @@ from draft_heads import HEADS, with_head
 from golden_models import KINDS, THRESHOLD, distance, model_path
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from small_models import pending
 
 import pymoe
 from pymoe.engine.step import Piece
 from pymoe.files.model_file import ModelFile
-from pymoe.files.writer import write_gguf
+from pymoe.files.writer import rewrite, write_gguf
 from pymoe.generation.drafts.drafter import Drafter
 from pymoe.generation.drafts.lengths import Offer, StepCosts
 from pymoe.generation.drafts.repeats import RepeatDrafter
@@ -147,3 +148,15 @@ def test_the_length_follows_what_steps_cost(exponent, lengths):
     assert costs.exponent == pytest.approx(exponent, abs=0.05)
     assert costs.best_lengths([Offer(chances)], 16)[1][0] in lengths
     assert costs.best_lengths([Offer(chances, seconds=costs.single)], 16)[1] == [0]
+
+
+@pytest.mark.parametrize("is_missing", [True, False])
+def test_a_damaged_head_costs_only_the_drafts(tmp_path, is_missing):
+    file, prompt = ModelFile(model_path("glm4moe")), list(range(20, 320)) * 2
+    name = next(name for name in file.tensors if "hnorm" in name)
+    rewrite(file, tmp_path / "m.gguf", None, {name: None if is_missing else pending(np.full(64, np.nan, np.float32))})
+    for ids in prompt, prompt[:9]:
+        assert pymoe.load(tmp_path / "m.gguf").generate(ids, 9, seed=0) == load("glm4moe").generate(ids, 9, seed=0)
+    if is_missing:
+        with pytest.raises(pymoe.InputError, match=r"cannot run: .*hnorm"):
+            pymoe.load(tmp_path / "m.gguf", draft="head")

@@ -136,7 +136,7 @@ def test_a_folder_gives_its_model(tmp_path, names):
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert resolve(tmp_path) == tmp_path / names[0]
+    assert resolve(tmp_path) == resolve(f"{tmp_path}:Q8_0") == tmp_path / names[0]
     assert choose_gguf("here", [*names, "mtp-m.gguf"], None, heads=True) == ["mtp-m.gguf"]
 
 

@@ -34,6 +34,7 @@ class DraftSources:
         # Placements that hold experts elsewhere run whole steps, and a head's own experts would escape their budget.
         self._gives_states = not engine.placement.pauses
         self._head = OutputHead.of(engine.runner, exact_head)
+        self._lack = "the model has no draft head"
         self._network = self._own_head() if path is None else self._other_file(path)
         self.mode = self._checked(mode)
         #: Where steps are to end at the final states, what makes logits of those.
@@ -48,14 +49,19 @@ class DraftSources:
         if mode not in MODES:
             raise InputError(f"draft is {mode!r:.40}; expected one of {', '.join(MODES)}")
         if mode == "head" and not self._network:
-            why = "the model has no draft head" if self._gives_states else "heads need all experts in this process"
-            raise InputError(f"draft is 'head', but {why}; give a draft model, or use 'auto'")
+            raise InputError(f"draft is 'head', but {self._lack}; give a draft model, or use 'auto'")
         return mode
 
     def _own_head(self) -> Callable[[], Drafter] | None:
         engine = self._engine
-        is_usable = self._gives_states and has_draft_head(engine.config, engine.file.tensors)
-        return self._draft_head(engine.file) if is_usable else None
+        if not self._gives_states:
+            self._lack = "heads need all experts in this process"
+        elif has_draft_head(engine.config, engine.file.tensors):
+            try:
+                return self._draft_head(engine.file)
+            except ModelError as error:  # the model itself may be sound
+                self._lack = f"its draft head cannot run: {error}"
+        return None
 
     def _other_file(self, path: Path) -> Callable[[], Drafter]:
         file, engine = ModelFile(path), self._engine
