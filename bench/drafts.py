@@ -34,7 +34,7 @@ def step_costs(model: pymoe.Model) -> None:
 
 def simulate(model: pymoe.Model, rates: list[float], tokens: int, rounds: int) -> None:
     prompt, options = list(range(300, 332)), {"seed": 0, "temperature": 50, "ignore_eos": True}
-    model.generate(prompt, 200, **options)  # by then, two-pass heads have their copies
+    model.generate(prompt, 130, **options)  # by then, two-pass heads have their copies
     propose, coin, gains = NetworkDrafter.propose, random.Random(0), defaultdict(list)
     for rate in rates * rounds:
         plain = model.generate(prompt, tokens, draft="off", **options)

@@ -138,7 +138,16 @@ class Generator:
             settings = replace(sampling, seed=seed, logit_bias=bias)
             drafters = self.drafts.drafters(request.draft)
             yield Job(
-                request, ids, marks, most, schedule, settings, constraint, writer, tokenizer, drafters * (most > 1)
+                request,
+                ids,
+                marks,
+                most,
+                schedule,
+                settings,
+                constraint,
+                writer,
+                tokenizer,
+                drafters if most > 1 else [],
             )
 
     def _submit(self, jobs: list[Job]) -> list[Stream]:

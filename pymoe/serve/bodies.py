@@ -59,6 +59,7 @@ class GenerationBody(Body):
     expert_ban: Any = None
     expert_force: Any = None
     expert_gain: Any = None
+    chat_template_kwargs: dict[str, Any] = Field({})
 
     @model_validator(mode="before")
     @classmethod

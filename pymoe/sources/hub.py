@@ -19,8 +19,7 @@ from pymoe.convert.recipes import recipe_named
 from pymoe.errors import ModelError, PymoeError
 from pymoe.models import ARCHITECTURES, family_of
 from pymoe.sources.headers import fetch_header
-from pymoe.sources.names import choose_gguf, files_under, gguf_models, is_whole
-from pymoe.sources.paths import Source
+from pymoe.sources.names import Wanted, choose_gguf, files_under, gguf_models, is_whole
 
 _CHECKPOINT_FILE = re.compile(
     r"model[^/]*\.safetensors|(model\.safetensors\.index|config|generation_config|tokenizer|tokenizer_config)\.json"
@@ -28,7 +27,7 @@ _CHECKPOINT_FILE = re.compile(
 )
 
 
-def download(source: Source, progress: bool, heads: bool = False) -> Path:
+def download(source: Wanted, progress: bool, heads: bool = False) -> Path:
     """The repository's GGUF file of that type, or else its checkpoint's folder. Offline, what was downloaded before."""
     repository = source.place
     with _quiet_client(progress):
@@ -53,7 +52,7 @@ def download(source: Source, progress: bool, heads: bool = False) -> Path:
         return _model_path(path)
 
 
-def download_headers(source: Source, folder: Path) -> dict[str, Path]:
+def download_headers(source: Wanted, folder: Path) -> dict[str, Path]:
     """Stand-ins for each of the repository's GGUF models, by name. The one that `download` would take is first."""
     with _quiet_client(progress=False), _explained(source.place), ThreadPoolExecutor(8) as threads:
         listing = huggingface_hub.model_info(source.place)
@@ -74,7 +73,7 @@ def _check_architecture(repository: str, listing: object) -> None:
         raise ModelError(f"{repository} has the architecture {name!r:.60}; pymoe runs {', '.join(ARCHITECTURES)}")
 
 
-def _choose(source: Source, names: list[str], heads: bool) -> list[str]:
+def _choose(source: Wanted, names: list[str], heads: bool) -> list[str]:
     """The files to get, with the GGUF file or config.json first."""
     files = [name for name in names if _CHECKPOINT_FILE.fullmatch(name)]
     has_checkpoint = "config.json" in files and any(name.endswith(".safetensors") for name in files)
@@ -91,7 +90,7 @@ def _model_path(first: Path) -> Path:
     return first.parent if first.name == "config.json" else first
 
 
-def _downloaded_earlier(source: Source, heads: bool) -> Path | None:
+def _downloaded_earlier(source: Wanted, heads: bool) -> Path | None:
     """Only of the type that was asked for: with no listing, another may not be the one that the Hub would give."""
     try:
         folder = Path(huggingface_hub.snapshot_download(source.place, local_files_only=True))

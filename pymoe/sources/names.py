@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from pymoe.errors import ModelError
@@ -11,6 +12,17 @@ DEFAULT_TYPE = "Q4_K_M"
 _COMPANION = re.compile(r"(mmproj|imatrix)[^/]*$", re.IGNORECASE)
 _HEAD = re.compile(r"(^|/)mtp[-/]", re.IGNORECASE)
 _OTHER_DRAFT = re.compile(r"(^|/)(eagle3?|dflash|dspark)[-/]", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A file or folder, or else a Hub id, with the type that was asked for."""
+
+    place: str
+    type: str
+    is_local: bool
+    #: Whether another type may serve, where this one is neither published nor can be made.
+    takes_any: bool = False
 
 
 def gguf_models(names: Iterable[str], heads: bool = False) -> dict[str, list[str]]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pymoe.errors import InputError, ModelError, PymoeError
 from pymoe.files.atomic import write_whole
 from pymoe.files.model_file import SHARD_NAME
-from pymoe.sources.names import DEFAULT_TYPE, choose_gguf, files_under, gguf_models, is_whole, shards_of
+from pymoe.sources.names import DEFAULT_TYPE, Wanted, choose_gguf, files_under, gguf_models, is_whole, shards_of
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -28,14 +28,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Source:
-    """A file or folder, or else a Hub id, with the type that was asked for."""
-
-    place: str
-    type: str
-    is_local: bool
-    #: Whether another type may serve, where this one is neither published nor can be made.
-    takes_any: bool = False
+class Source(Wanted):
+    """Whatever a user may write for a model."""
 
     @classmethod
     def parse(cls, source: str | os.PathLike[str], default_type: str | None = None) -> "Source":

@@ -67,7 +67,7 @@ CASES = [
     case("harmony-xml", BEAM + '<rfl:parameter name="days">\n2\n\n<|call|>', calls=tide(days=2)),
     verbatim("harmony-xml", BEAM + '<rfl:parameter name="port">\nOban<|call|>'),
     verbatim("harmony-xml", BEAM + '<rfl:parameter name="days">\nNaN\n</rfl:parameter><|call|>'),
-    case("harmony-xml", BEAM + '<rfl:parameter name="days">\n 2\n</rfl:parameter><|call|>', calls=[tide(days=2)]),
+    case("harmony-xml", BEAM + '<rfl:parameter name="days">\n 2\n</rfl:parameter><|call|>', calls=tide(days=2)),
     verbatim("harmony-xml", BEAM + '<rfl:parameter name="moon">\n2\n</rfl:parameter><|call|>'),
     case(
         "harmony-xml",

@@ -24,6 +24,14 @@ load = cache(lambda case: pymoe.load(model_path(case), threads=2))
 SCHEMA = {"type": "json_schema", "schema": {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 9}}
 
 
+@pytest.fixture
+def drafts_of_four(monkeypatch):
+    """Whatever the steps cost."""
+    monkeypatch.setattr(
+        StepCosts, "best_lengths", lambda _, offers, room: (2, [min(len(o.chances), 4) for o in offers])
+    )
+
+
 class Replay(Drafter):
     """Knows the replies, and spoils the tokens at some positions."""
 
@@ -63,10 +71,7 @@ def test_drafted_and_plain_replies_are_equal(case, lengths, spoilt, options, see
 
 
 @pytest.mark.parametrize("case", KINDS)
-def test_a_model_that_drafts_for_itself_is_right_and_leaves_a_session_whole(case, monkeypatch):
-    monkeypatch.setattr(
-        StepCosts, "best_lengths", lambda _, offers, room: (2, [min(len(o.chances), 4) for o in offers])
-    )
+def test_a_model_that_drafts_for_itself_is_right_and_leaves_a_session_whole(case, drafts_of_four):
     model = pymoe.load(model_path(case), threads=2, draft_model=model_path(case), draft="head")
     sessions, options = (model.session(), model.session()), {"temperature": 0, "ignore_eos": True}
     for prompt in range(20, 60), [7, 8]:
@@ -97,7 +102,7 @@ def test_draft_heads_give_the_logits_of_llama_cpp(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", HEADS)
-def test_heads_draft_through_long_prompts_and_later_turns(case, tmp_path):
+def test_heads_draft_through_long_prompts_and_later_turns(case, tmp_path, drafts_of_four):
     path, head = with_head(case, tmp_path)
     model, prompt = (
         pymoe.load(path, threads=2, draft_model=head),

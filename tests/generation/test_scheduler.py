@@ -23,7 +23,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 2}
 
 
 def load(case="qwen3moe", **options):
-    return pymoe.load(model_path(case), threads=1, **options)
+    return pymoe.load(model_path(case), threads=1, **{"draft": "off"} | options)  # many of these count steps
 
 
 def ids(count, seed=0):

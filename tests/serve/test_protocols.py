@@ -129,7 +129,7 @@ def test_a_loop_of_messages(live, monkeypatch, prompts, streams):
 
 def test_structured_output_and_errors_in_each_protocol(live):
     format = {"type": "json_schema", "name": "days", "schema": SCHEMA}
-    off = {"chat_template_kwargs": {"suffix": "</think>"}}
+    off = {"chat_template_kwargs": {"suffix": "</think>"}, "seed": 1}
     response = live.openai.responses.create(model="small", input="Hi", text={"format": format}, extra_body=off)
     message = live.anthropic.messages.create(
         model="small", messages=HELLO, max_tokens=99, output_config={"format": format}, extra_body=off

@@ -26,7 +26,6 @@ class ChatBody(ChoicesBody):
     reasoning_budget: int | None = Field(
         None, validation_alias=AliasChoices("reasoning_budget", "thinking_budget_tokens")
     )
-    chat_template_kwargs: dict[str, Any] = Field({})
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 

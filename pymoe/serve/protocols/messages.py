@@ -75,6 +75,7 @@ class MessagesBody(GenerationBody):
             "stop": self.stop_sequences,
             "response_format": self.output_config.format or self.output_format,
             "reasoning_effort": self.output_config.effort,
+            "chat_template_kwargs": self.chat_template_kwargs,
             "enable_thinking": self.thinking and self.thinking.type != "disabled",
             "reasoning_budget": self.thinking and self.thinking.budget_tokens,
         }

@@ -56,6 +56,7 @@ class Responses(Answer):
             max_tokens=body.max_output_tokens,
             response_format=body.text.format,
             reasoning_effort=body.reasoning.effort,
+            chat_template_kwargs=body.chat_template_kwargs,
             logprobs=body.top_logprobs if wants_logprobs else None,
         )
         self._output: list[Json] = []
