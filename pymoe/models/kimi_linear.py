@@ -52,7 +52,6 @@ def keys(s: Settings) -> Keys:
     linear.expect(num_heads=s.heads)
     return deepseek.keys(s) | {
         "attention.head_count_kv": [int(layer + 1 in linear.counts("full_attn_layers")) for layer in range(s.layers)],
-        "attention.value_length": s.count("v_head_dim"),
         "ssm.conv_kernel": linear.count("short_conv_kernel_size"),
         "kda.head_dim": linear.count("head_dim"),
     }

@@ -70,7 +70,11 @@ class _Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.loop.call_later(_IDLE_SECONDS, self._close_if_silent)
+        self._alarm = self.loop.call_later(_IDLE_SECONDS, self._close_if_silent)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._alarm.cancel()  # it would keep the last request's replies in memory
+        super().connection_lost(exc)
 
     def _close_if_silent(self) -> None:
         if self.cycle is None:

@@ -40,9 +40,13 @@ def test_our_conversion_has_the_same_tensors_and_logits(case, tmp_path):
     ours, theirs = (ModelFile(path) for path in (tmp_path / "out.gguf", HERE / case / "model.gguf"))
     shapes = [{name: tensor.shape for name, tensor in file.tensors.items()} for file in (ours, theirs)]
     assert shapes[0] == shapes[1] or case == "qwen35"  # there the converter fuses two pairs that we keep apart
-    # The converter also counts draft blocks that a checkpoint lacks.
+    # The converter also counts draft blocks that a checkpoint lacks, and gives Kimi a value length that nothing reads.
     prefix, layers = theirs.metadata["general.architecture"] + ".", Config(theirs.metadata).layer_count
-    for key in (key for key in theirs.metadata if key.startswith(prefix) and not re.search("block_count|nextn", key)):
+    for key in (
+        key
+        for key in theirs.metadata
+        if key.startswith(prefix) and not re.search("block_count|nextn|kimi.*value_length$", key)
+    ):
         value = theirs.metadata[key]
         assert np.array_equal(
             ours.metadata.get(key), value[:layers] if case == "mimo2" and np.ndim(value) else value

@@ -70,7 +70,7 @@ def test_threads_and_strides_do_not_change_the_bytes():
     ("values", "type", "mention"),
     [
         (np.zeros(100), Type.Q4_K, "row of 100 values"),
-        (np.zeros(256), Type.IQ4_XS, "IQ4_XS"),
+        (np.zeros(256), Type.IQ2_XS, "IQ2_XS"),
         (np.zeros(256), 139, "139"),
         (np.zeros(256, complex), Type.Q8_0, "complex"),
         (np.float32(1), Type.F16, r"shape \(\)"),

@@ -1,7 +1,9 @@
 """Bad requests, keys, full queues, dropped clients and shutdown."""
 
+import gc
 import json
 import socket
+import weakref
 
 import pytest
 from hypothesis import given, settings
@@ -200,3 +202,13 @@ def test_shutdown_tells_running_and_waiting_clients(narrow):
             narrow.server.should_exit = True
             assert events(response.read().decode())[-1]["error"]["message"] == "the server is shutting down"
             assert waiting.recv(12) == b"HTTP/1.1 503"
+
+
+def test_a_closed_connection_keeps_no_reply_in_memory(live, monkeypatch):
+    jobs, advance = weakref.WeakSet(), Job.advance
+    monkeypatch.setattr(Job, "advance", lambda job, *rest: jobs.add(job) or advance(job, *rest))
+    for _ in range(5):
+        assert live.http.post(
+            COMPLETIONS, json={"prompt": "a", "max_tokens": 1}, headers={"connection": "close"}
+        ).is_success
+    wait_until(lambda: gc.collect() >= 0 and len(jobs) <= 1)
