@@ -60,7 +60,7 @@ def test_each_cpu_offers_its_variant_and_the_plainer_ones(guests):
 def test_golden_models_match_whole_and_in_pieces(isa, name):
     model, wanted = pymoe.load(model_path(name), threads=2), expected(name)
     whole, session = model.logits(wanted["tokens"]), model.session()
-    assert distance(whole, wanted["logits"]) <= threshold(case)
+    assert distance(whole, wanted["logits"]) <= threshold(name)
     assert np.array_equal(session.eval(wanted["tokens"][:5]), whole[4])
     assert np.array_equal(session.eval(wanted["tokens"][5:6]), whole[5])
 
