@@ -9,7 +9,6 @@ import test_attention
 import test_reference
 from emulation import NEON_CPUS, Guest
 from golden_models import CASES, distance, expected, model_path, threshold
-from test_attention import case
 from test_formats import (  # noqa: F401
     test_every_table_entry_is_right,
     test_formats_of_one_and_two_bits_follow_their_definitions,
