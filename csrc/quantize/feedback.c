@@ -116,6 +116,13 @@ INLINE void snap(const GridFormat *f, lanes *x, const float *weights, lanes *uni
     }
 }
 
+/* A half. Subnormal ones are rounded away from zero, or a block of small values would be lost. */
+static float as_unit(float value) {
+    const float size = lesser(fabsf(value), LARGEST_HALF);
+    const uint16_t half = to_half(size);
+    return copysignf(from_half((uint16_t)(half + (size < 0x1p-14f && from_half(half) < size))), value);
+}
+
 INLINE void feed(lanes *targets, lanes *errors, const float *feedback, size_t stride, int column, int from, int to) {
     lanes sum = {0};
     for (int earlier = from; earlier < to; earlier++)
@@ -139,7 +146,7 @@ WIDEST static void round_rows(GridFormat format, const Rounding *job, size_t fir
     }
     const float widest = f->first_multiple < 0 ? f->first_multiple : f->last_multiple;
     for (int part = 0; part < 2; part++)
-        EACH units[part][r] = from_half(to_half(lesser(greater(units[part][r] / widest, -LARGEST_HALF), LARGEST_HALF)));
+        EACH units[part][r] = as_unit(units[part][r] / widest);
 
     for (int g = 0, start = 0; g < groups; g++, start += f->group) {
         lanes chosen[2], step, origin, inverse, levels;
