@@ -105,3 +105,28 @@ class TaggedParser(ReplyParser):
     def _add_calls(self, *calls: ToolCall) -> None:
         super()._add_calls(*calls)
         self._content.drop_newlines(self.newlines_before_call)
+
+
+class SectionParser(TaggedParser):
+    """A section of calls, each between tags of its own. `call_markers` open the section and a call."""
+
+    #: What closes the section, and what closes a call.
+    closers: ClassVar[tuple[str, str]]
+
+    def _read_calls(self, marker: str) -> Reading[None]:
+        scanner, (section_begin, call_begin), (section_end, call_end) = self._scanner, self.call_markers, self.closers
+        yield from scanner.skip()
+        if marker == section_begin:
+            yield from scanner.expect(call_begin)
+        while True:
+            call = yield from self._read_call()
+            yield from self._close(call_end, call_begin, section_end)
+            self._add_calls(call)
+            yield from scanner.skip()
+            if not (yield from scanner.take(call_begin)):
+                break
+        yield from self._close(section_end)
+
+    def _read_call(self) -> Reading[ToolCall]:
+        """What stands between a call's tags."""
+        raise NotImplementedError

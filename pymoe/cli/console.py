@@ -11,7 +11,7 @@ from pymoe.errors import InputError, PymoeError
 from pymoe.files.text import decode_text, read_text
 from pymoe.progress import progress_bar
 
-__all__ = ["UsageError", "add_text_arguments", "note", "print_json", "progress_bar", "text_argument"]
+__all__ = ["UsageError", "add_text_arguments", "note", "print_json", "printable", "progress_bar", "text_argument"]
 
 
 class UsageError(PymoeError):
@@ -20,6 +20,11 @@ class UsageError(PymoeError):
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def printable(line: str) -> str:
+    """Names and messages quote files from strangers, whose control characters must not reach a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
 def print_json(value: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from pymoe.benchmark.bandwidth import read_bandwidth
 from pymoe.benchmark.forecast import tokens_per_second
 from pymoe.benchmark.tables import markdown
-from pymoe.cli.console import note, print_json
+from pymoe.cli.console import note, print_json, printable
 from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_engine
 from pymoe.engine.costs import weight_bytes
 from pymoe.engine.engine import Engine
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         print_json(facts)
         return
     for label, text in _summary(facts).items():
-        print(_printable(f"{label:<18}{text}"))
+        print(printable(f"{label:<18}{text}"))
     if facts["quantizations"]:
         print(f"\n{_outlook_table(facts['quantizations'])}")
     if args.tensors:
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
         print()
         for tensor in facts["tensors"]:
             shape = " x ".join(map(str, tensor["shape"]))
-            print(_printable(f"{tensor['name']:<{width}}  {tensor['type']:<8}{shape:>20}{_size(tensor['bytes']):>12}"))
+            print(printable(f"{tensor['name']:<{width}}  {tensor['type']:<8}{shape:>20}{_size(tensor['bytes']):>12}"))
 
 
 def _published(args: argparse.Namespace) -> dict[str, Any] | None:
@@ -76,7 +76,7 @@ def _published(args: argparse.Namespace) -> dict[str, Any] | None:
             try:
                 engine = open_engine(argparse.Namespace(**vars(args) | {"model": path}), threads=1, reads_in=False)
             except ModelError as error:
-                note(_printable(f"{name} cannot run: {error}"))
+                note(printable(f"{name} cannot run: {error}"))
                 continue
             outlooks.append(_outlook(name, engine, args))
             if facts is None:
@@ -104,7 +104,7 @@ def _outlook_table(rows: list[dict[str, Any]]) -> str:
     header = ["file", "size", "read per token", f"fits with {rows[0]['ctx_size']:,} tokens", "tokens/s, if it fits"]
     body = [
         [
-            _printable(row["name"]),
+            printable(row["name"]),
             _size(row["bytes"]),
             _size(row["bytes_per_token"]),
             "yes" if row["fits"] else "no",
@@ -205,8 +205,3 @@ def _summary(facts: dict[str, Any]) -> dict[str, str]:
 def _size(count: int) -> str:
     unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))
     return f"{count / unit:,.1f} {name}"
-
-
-def _printable(line: str) -> str:
-    """Names come from a stranger's file, whose control characters must not reach a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

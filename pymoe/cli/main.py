@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from pymoe._version import __version__
-from pymoe.cli.console import UsageError, note
+from pymoe.cli.console import UsageError, note, printable
 from pymoe.cli.foreign import add_foreign_flags, passed_note
 from pymoe.errors import PymoeError
 from pymoe.files.atomic import refuse_replacing
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _use_utf8()
     try:
         with _ending_on_signals(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"warning: {_printable(str(message))}")
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {_one_line(str(message))}")
             status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return status
@@ -156,10 +156,9 @@ def _fail(message: str, status: int = 1) -> int:
         sys.stdout.flush()
     except OSError:
         _abandon_stdout()
-    note(f"pymoe: error: {_printable(message)}")
+    note(f"pymoe: error: {_one_line(message)}")
     return status
 
 
-def _printable(message: str) -> str:
-    """Messages quote files from strangers, whose control characters must not reach a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(message.splitlines()))
+def _one_line(message: str) -> str:
+    return printable(" ".join(message.splitlines()))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymoe.engine.layout import CacheLayout
-from pymoe.engine.program import Program, Run, step_of
+from pymoe.engine.program import Program, Run, bare_step, step_of
 from pymoe.engine.runner import Runner
 from pymoe.graph.functions import matmul
 from pymoe.graph.matrix import Matrix
@@ -25,5 +25,5 @@ class Product:
         out = np.empty((len(rows), program.output.size), np.float32)
         for start in range(0, len(rows), program.capacity):
             program.feed(some := rows[start : start + program.capacity])
-            program.run(step_of([run or Run([0] * len(some), wanted=len(some))], out[start:], None, page_groups))
+            program.run(step_of([run], out[start:], None, page_groups) if run else bare_step(len(some), out[start:]))
         return out

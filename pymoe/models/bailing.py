@@ -11,11 +11,11 @@ from pymoe.errors import ModelError
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
 from pymoe.models import deepseek
-from pymoe.models.blocks.attention import merge, projections
+from pymoe.models.blocks.attention import merge
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.latent import latent_attention
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.recurrent import convolved, delta_rule
+from pymoe.models.blocks.recurrent import convolved_heads, delta_rule
 from pymoe.models.family import Family
 
 
@@ -50,10 +50,8 @@ def _attention(layer: Layer, x: Value) -> Value:
 
 
 def _delta_net(layer: Layer, x: Value) -> Value:
-    heads = layer.heads
-    size = heads * layer.config.integer("kda.head_dim", least=1)
-    projected = zip("qkv", projections(layer, x, size, size, size), strict=True)
-    q, k, v = (convolved(layer, f"ssm_conv1d_{name}", part).heads(heads) for name, part in projected)
+    q, k, v = convolved_heads(layer, x)
+    heads, size = layer.heads, v.size
     rate = (layer.linear("ssm_f_a", x, size) + layer.vector("ssm_dt.bias", size)).heads(heads)
     bound = layer.config.real("kda.gate_lower_bound")
     decay = apply("exp", apply("sigmoid", rate * layer.vector("ssm_a", heads)[:, None]) * bound)

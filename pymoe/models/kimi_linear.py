@@ -9,11 +9,11 @@ from pymoe.checkpoints.settings import Settings
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
 from pymoe.models import bailing, deepseek
-from pymoe.models.blocks.attention import merge, projections
+from pymoe.models.blocks.attention import merge
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.latent import latent_attention
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.recurrent import convolved, delta_rule
+from pymoe.models.blocks.recurrent import convolved_heads, delta_rule
 from pymoe.models.family import Family
 
 
@@ -27,10 +27,8 @@ def kimi_linear(net: Network) -> Value:
 
 
 def _delta_net(layer: Layer, x: Value) -> Value:
-    heads = layer.heads
-    size = heads * layer.config.integer("kda.head_dim", least=1)
-    projected = zip("qkv", projections(layer, x, size, size, size), strict=True)
-    q, k, v = (convolved(layer, f"ssm_conv1d_{name}", part).heads(heads) for name, part in projected)
+    q, k, v = convolved_heads(layer, x)
+    heads, size = layer.heads, v.size
     rate, gate = (layer.linear(f"ssm_{name}_b", layer.linear(f"ssm_{name}_a", x), size) for name in "fg")
     rate = apply("softplus", rate + layer.vector("ssm_dt.bias", size)).heads(heads)
     decay = apply("exp", rate * layer.vector("ssm_a", heads)[:, None])

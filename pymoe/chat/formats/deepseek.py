@@ -8,7 +8,7 @@ from pymoe.chat.format import Format, json_arguments
 from pymoe.chat.lark import Lark
 from pymoe.chat.messages import Message
 from pymoe.chat.scanner import Reading
-from pymoe.chat.tagged import TaggedParser
+from pymoe.chat.tagged import SectionParser
 from pymoe.chat.values import Schema, json_object
 from pymoe.results import ToolCall
 
@@ -17,30 +17,21 @@ CALL_BEGIN, CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>
 SEPARATOR = "<｜tool▁sep｜>"
 
 
-class DeepSeekParser(TaggedParser):
-    call_markers = (CALLS_BEGIN, CALL_BEGIN)
+class DeepSeekParser(SectionParser):
+    call_markers, closers = (CALLS_BEGIN, CALL_BEGIN), (CALLS_END, CALL_END)
 
-    def _read_calls(self, marker: str) -> Reading[None]:
+    def _read_call(self) -> Reading[ToolCall]:
         scanner = self._scanner
+        name = yield from scanner.before(SEPARATOR, "<")
         yield from scanner.skip()
-        if marker == CALLS_BEGIN:
-            yield from scanner.expect(CALL_BEGIN)
-        while True:
-            name = yield from scanner.before(SEPARATOR, "<")
+        fenced = not (yield from scanner.peek("{"))
+        if fenced:  # V3 and R1 put the call's type before the separator
+            name = yield from scanner.before("```json", "<")
             yield from scanner.skip()
-            fenced = not (yield from scanner.peek("{"))
-            if fenced:  # V3 and R1 put the call's type before the separator
-                name = yield from scanner.before("```json", "<")
-                yield from scanner.skip()
-            arguments = json_object((yield from scanner.bracketed()))
-            if fenced:
-                yield from self._close("```", CALL_END)
-            yield from self._close(CALL_END, CALL_BEGIN, CALLS_END)
-            self._add_calls(ToolCall(name.strip(), arguments))
-            yield from scanner.skip()
-            if not (yield from scanner.take(CALL_BEGIN)):
-                break
-        yield from self._close(CALLS_END)
+        arguments = json_object((yield from scanner.bracketed()))
+        if fenced:
+            yield from self._close("```", CALL_END)
+        return ToolCall(name.strip(), arguments)
 
 
 def join_switches(variables: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from pymoe.chat.format import Format, json_arguments
 from pymoe.chat.lark import Lark
 from pymoe.chat.messages import Message
 from pymoe.chat.scanner import Reading
-from pymoe.chat.tagged import TaggedParser
+from pymoe.chat.tagged import SectionParser
 from pymoe.chat.values import Schema, json_object
 from pymoe.results import ToolCall
 
@@ -16,24 +16,15 @@ CALLS_BEGIN, CALLS_END = "<|tool_calls_section_begin|>", "<|tool_calls_section_e
 CALL_BEGIN, ARGUMENTS, CALL_END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
 
 
-class KimiParser(TaggedParser):
-    call_markers, calls_close_reasoning = (CALLS_BEGIN, CALL_BEGIN), True
+class KimiParser(SectionParser):
+    call_markers, closers = (CALLS_BEGIN, CALL_BEGIN), (CALLS_END, CALL_END)
+    calls_close_reasoning = True
 
-    def _read_calls(self, marker: str) -> Reading[None]:
+    def _read_call(self) -> Reading[ToolCall]:
         scanner = self._scanner
+        name = re.sub(r":\d*$", "", (yield from scanner.before(ARGUMENTS, "<")).strip())
         yield from scanner.skip()
-        if marker == CALLS_BEGIN:
-            yield from scanner.expect(CALL_BEGIN)
-        while True:
-            name = re.sub(r":\d*$", "", (yield from scanner.before(ARGUMENTS, "<")).strip())
-            yield from scanner.skip()
-            arguments = json_object((yield from scanner.bracketed()))
-            yield from self._close(CALL_END, CALL_BEGIN, CALLS_END)
-            self._add_calls(ToolCall(name, arguments))
-            yield from scanner.skip()
-            if not (yield from scanner.take(CALL_BEGIN)):
-                break
-        yield from self._close(CALLS_END)
+        return ToolCall(name, json_object((yield from scanner.bracketed())))
 
 
 class Kimi(Format):

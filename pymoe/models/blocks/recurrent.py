@@ -2,6 +2,7 @@
 
 from pymoe.graph.functions import apply, convolve, scan, unit_length
 from pymoe.graph.values import Value
+from pymoe.models.blocks.attention import projections
 from pymoe.models.blocks.network import Layer
 
 
@@ -9,6 +10,14 @@ def convolved(layer: Layer, name: str, x: Value) -> Value:
     taps = layer.config.integer("ssm.conv_kernel", least=1, most=1024)
     kernel = layer.vector(name, x.size * taps).reshape(x.size, taps)
     return convolve(x, kernel, layer.optional(f"{name}.bias", x.size)).named(name)
+
+
+def convolved_heads(layer: Layer, x: Value) -> tuple[Value, Value, Value]:
+    """Queries, keys and values, each through a convolution of its own."""
+    size = layer.heads * layer.config.integer("kda.head_dim", least=1)
+    projected = zip("qkv", projections(layer, x, size, size, size), strict=True)
+    q, k, v = (convolved(layer, f"ssm_conv1d_{name}", part).heads(layer.heads) for name, part in projected)
+    return q, k, v
 
 
 def delta_rule(q: Value, k: Value, v: Value, decay: Value, strength: Value, in_turn: bool = True) -> Value:
