@@ -9,6 +9,7 @@ import test_attention
 import test_reference
 from emulation import NEON_CPUS, Guest
 from golden_models import CASES, distance, expected, model_path, threshold
+from test_attention import case  # noqa: F401
 from test_formats import (  # noqa: F401
     test_every_table_entry_is_right,
     test_formats_of_one_and_two_bits_follow_their_definitions,
@@ -65,7 +66,7 @@ def test_golden_models_match_whole_and_in_pieces(isa, name):
 
 
 @pytest.mark.parametrize("case", ATTENTION, ids=[shape for shape, _ in ATTENTION], indirect=True)
-def test_attention_over_several_pages(isa, case):
+def test_attention_over_several_pages(isa, case):  # noqa: F811
     test_attention.test_prefill_matches_and_decoding_gives_the_same_bits(isa, case)
 
 
