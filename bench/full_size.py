@@ -132,14 +132,70 @@ def gemma4(layers: int = 30, experts: str | None = None, is_assistant: bool = Fa
     return "gemma4-assistant", keys | {"nextn_predict_layers": layers, "embedding_length_out": 2816}, tensors
 
 
+def qwen3next(layers: int = 48, experts: str | None = None) -> tuple[str, Keys, Tensors]:
+    """Qwen3-Next-80B-A3B in Q4_K_M."""
+    width, inner, count, vocabulary = 2048, 512, 512, 151936
+    tensors = {"token_embd": matrix("Q4_K", vocabulary, width, gain=50), "output": matrix("Q6_K", vocabulary, width)}
+    for layer in range(layers):
+        own = dict.fromkeys(("attn_norm", "post_attention_norm"), vector(width))
+        own |= _experts(count, inner, width, experts, layer) | {"ffn_gate_inp_shexp": vector(width, 0)}
+        if (layer + 1) % 4:
+            own |= {"attn_qkv": matrix("Q4_K", 8192, width), "attn_gate": matrix("Q4_K", 4096, width)}
+            own |= {"ssm_ba": matrix("Q4_K", 64, width), "ssm_out": matrix("Q4_K", width, 4096, gain=BRANCH)}
+            own |= {"ssm_conv1d": matrix("F32", 8192, 4, gain=25), "ssm_norm": vector(128)}
+            own |= {"ssm_a": vector(32, -0.1), "ssm_dt.bias": vector(32, 0)}
+        else:
+            own |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), vector(256))
+            own |= {"attn_q": matrix("Q4_K", 8192, width), "attn_k": matrix("Q4_K", 512, width)}
+            own |= {"attn_v": matrix("Q6_K", 512, width), "attn_output": matrix("Q4_K", width, 4096, gain=BRANCH)}
+        tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in own.items()}
+    keys = _keys(layers, width, dense=5120, heads=16, head=256) | _expert_keys(inner, count, 10)
+    state = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
+    keys |= {"attention.head_count_kv": 2, "rope.dimension_count": 64, "expert_shared_feed_forward_length": inner}
+    return "qwen3next", keys | {f"ssm.{key}": value for key, value in state.items()}, tensors
+
+
+def glm5(layers: int = 78, experts: str | None = None) -> tuple[str, Keys, Tensors]:
+    """GLM-5 in Q4_K_M, without its three dense layers."""
+    width, inner, count, vocabulary = 6144, 2048, 256, 154880
+    tensors = {"token_embd": matrix("Q4_K", vocabulary, width, gain=50), "output": matrix("Q6_K", vocabulary, width)}
+    for layer in range(layers):
+        own = dict.fromkeys(("attn_norm", "ffn_norm"), vector(width)) | _experts(count, inner, width, experts, layer)
+        own |= {"attn_q_a": matrix("Q4_K", 2048, width), "attn_q_b": matrix("Q4_K", 64 * 256, 2048)}
+        own |= {"attn_kv_a_mqa": matrix("Q4_K", 576, width), "attn_output": matrix("Q4_K", width, 16384, gain=BRANCH)}
+        own |= {"attn_k_b": matrix("Q5_0", 64, 512, 192), "attn_v_b": matrix("Q4_K", 64, 256, 512)}
+        own |= {"attn_q_a_norm": vector(2048), "attn_kv_a_norm": vector(512), "exp_probs_b.bias": vector(count, 0)}
+        own |= {"indexer.attn_q_b": matrix("Q4_K", 32 * 128, 2048), "indexer.attn_k": matrix("Q4_K", 128, width)}
+        own |= {"indexer.proj": matrix("F32", 32, width)}
+        own |= {"indexer.k_norm": vector(128), "indexer.k_norm.bias": vector(128, 0)}
+        tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in own.items()}
+    keys = _keys(layers, width, dense=12288, heads=64, head=576) | _expert_keys(inner, count)
+    attention = {"head_count_kv": 1, "value_length": 512, "key_length_mla": 256, "value_length_mla": 256}
+    attention |= {"q_lora_rank": 2048, "kv_lora_rank": 512}
+    attention |= {"indexer.head_count": 32, "indexer.key_length": 128, "indexer.top_k": 2048}
+    keys |= {"rope.dimension_count": 64, "leading_dense_block_count": 0, "expert_shared_count": 1}
+    keys |= {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.5}
+    return "glm-dsa", keys | {f"attention.{key}": value for key, value in attention.items()}, tensors
+
+
+def _experts(count: int, inner: int, width: int, type: str | None, layer: int) -> Tensors:
+    """With their router, and a shared one."""
+    finer, own = "Q4_K" if layer % 2 else "Q6_K", {"ffn_gate_inp": matrix("F32", count, width)}
+    for part, shape in {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}.items():
+        usual, gain = (finer, BRANCH) if part == "down" else ("Q4_K", 1)
+        own[f"ffn_{part}_exps"] = matrix(type or usual, count, *shape, gain=gain)
+        own[f"ffn_{part}_shexp"] = matrix(usual, *shape, gain=gain)
+    return own
+
+
 def _keys(layers: int, width: int, dense: int, heads: int, head: int) -> Keys:
     keys: Keys = {"block_count": layers, "context_length": 32768, "embedding_length": width, "rope.freq_base": 1e6}
     attention = {"head_count": heads, "key_length": head, "value_length": head, "layer_norm_rms_epsilon": 1e-6}
     return keys | {"feed_forward_length": dense} | {f"attention.{key}": value for key, value in attention.items()}
 
 
-def _expert_keys(width: int) -> Keys:
-    return {"expert_count": EXPERTS, "expert_used_count": 8, "expert_feed_forward_length": width}
+def _expert_keys(width: int, count: int = EXPERTS, used: int = 8) -> Keys:
+    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width}
 
 
 def _vocabulary(size: int) -> Keys:
@@ -152,6 +208,8 @@ def _vocabulary(size: int) -> Keys:
 SEEDS = np.random.SeedSequence(0)
 MODELS = {
     "qwen3-30b": qwen3,
+    "qwen3-next": qwen3next,
+    "glm-5": glm5,
     "gemma4-26b": gemma4,
     "gemma4-assistant": lambda layers=4, experts=None: gemma4(layers, is_assistant=True),
 }
@@ -166,7 +224,9 @@ def main() -> None:
     options = vars(parser.parse_args())
     output, (architecture, keys, tensors) = options.pop("output"), MODELS[options.pop("model")](**options)
     vocabulary, width = tensors["token_embd"].shape
-    tensors = {name + ".weight" * (not name.endswith(".scale")): tensor for name, tensor in tensors.items()}
+    tensors = {
+        name + ".weight" * (not name.endswith((".scale", ".bias", "ssm_a"))): tensor for name, tensor in tensors.items()
+    }
     metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
     write_gguf(output, metadata | _vocabulary(vocabulary), {"output_norm.weight": vector(width)} | tensors)
 

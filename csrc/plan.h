@@ -40,6 +40,8 @@ typedef enum pm_op_kind {
     PM_ANGLES,
     PM_ROPE,
     PM_TEMPERATURE,
+    PM_SUM,
+    PM_BALANCE,
     PM_ROUTE,
     PM_STORE,
     /* Wide ops are cut into items for the threads. */
@@ -47,6 +49,8 @@ typedef enum pm_op_kind {
     PM_GLU,
     PM_DOWN,
     PM_ATTEND,
+    PM_POOL,
+    PM_RANK,
     PM_CONV,
     PM_SCAN,
     /* These never run: their values are given, once or before each step. */
@@ -54,6 +58,16 @@ typedef enum pm_op_kind {
     PM_INPUT,
 } pm_op_kind;
 
+typedef struct {
+    int boundary; /* the token that no n-gram reaches past */
+} pm_embed_options;
+typedef struct {
+    int width;
+} pm_sum_options;
+typedef struct {
+    int rounds;
+    float epsilon;
+} pm_balance_options;
 typedef struct {
     float divisor, epsilon;
 } pm_norm_options;
@@ -82,18 +96,28 @@ typedef struct {
     bool quantized, weights_input;
 } pm_expert_options;
 
+typedef enum { PM_BY_SOFTMAX, PM_BY_SIGMOID, PM_BY_SQRT_SOFTPLUS } pm_scoring;
+
 typedef struct {
     int trained, groups, groups_used;
-    bool sigmoid, groups_by_maximum, renormalize;
+    pm_scoring scoring;
+    bool groups_by_maximum, renormalize;
     float scale;
 } pm_route_options;
 
 typedef struct {
-    pm_cache_shape shape;
     size_t offset; /* of this layer's first head in a page */
     int group;     /* which of a sequence's page tables */
-    int kv_heads, window;
+    int window;
     bool chunked;
+} pm_cache_place;
+
+typedef struct {
+    pm_cache_shape shape;
+    pm_cache_place place, near; /* the second, if it has a window, is read beside the first */
+    int kv_heads, stride;       /* positions for each entry */
+    int picks, run;             /* how many an index names, or 0; and the entries that a pick or a pool takes in */
+    int raters;
     float scale;
 } pm_cache_options;
 
@@ -103,7 +127,7 @@ typedef struct {
     bool corrects, decay_per_key, keys_alternate;
 } pm_state_options;
 
-enum { PM_OPERANDS = 5, PM_JOURNAL = 16 };
+enum { PM_OPERANDS = 5, PM_JOURNAL = 16, PM_EARLIER = 7 };
 
 typedef struct {
     pm_op_kind kind;
@@ -114,6 +138,9 @@ typedef struct {
     size_t workspace; /* in the arena: what a wide op's threads share during its stage */
     pm_matrix matrices[2];
     union {
+        pm_embed_options embed;
+        pm_sum_options sum;
+        pm_balance_options balance;
         pm_norm_options norm;
         pm_join_options join;
         pm_apply_options apply;
@@ -144,13 +171,14 @@ typedef struct {
 
 typedef struct {
     const pm_policy *policies; /* [layers] */
-    uint8_t *const *pages;     /* [position / PM_SPAN][page_groups] */
+    uint8_t *const *pages;     /* [entry / PM_SPAN][page_groups] */
     /* A step reads one copy of the recurrent state and writes another, so an abandoned step harms nothing. */
     const char *state_before;
     char *state_after;
     /* The last `tentative` tokens of a step, up to PM_JOURNAL, stay out of the state: what they would feed it goes
      * in its journal. The next step first feeds it the `replayed` entries that were kept. */
     int replayed, tentative;
+    int32_t start, earlier[PM_EARLIER]; /* its first position in the step, and the ids before that, latest first */
 } pm_sequence;
 
 /* A sequence's tokens are adjacent, at consecutive positions. */

@@ -203,7 +203,29 @@ static void attend(const pm_attention *work) {
     }
 }
 
+static void rate(const pm_attention *work, float ratings[PM_SPAN]) {
+    const size_t key_width = (size_t)pm_padded(work->shape->key_width);
+    const int tiles = (at_most(work->queries->last - work->start, PM_SPAN) + PM_TILE - 1) / PM_TILE;
+    int32_t *scores = work->scratch;
+    memset(ratings, 0, PM_SPAN * sizeof(float));
+    for (int first = 0; first < work->count; first += PM_SPAN_QUERIES) {
+        const int count = at_most(PM_SPAN_QUERIES, work->count - first);
+        multiply_pairs(&(pair_product){(const char *)work->span->keys, (const char *)(work->codes + first * key_width),
+                                       scores, key_width * 2 * PM_TILE, key_width * 2, PM_SPAN,
+                                       (work->shape->key_width + 1) / 2, 0},
+                       0, tiles, count);
+        for (int q = 0; q < count; q++)
+            for (int at = 0; at < tiles * PM_TILE; at += LANES) {
+                const vf positive = to_floats(larger_ints(load_ints(scores + q * PM_SPAN + at), (vi){0}));
+                store(ratings + at, fused(positive, splat(work->queries[first + q].scale), load(ratings + at)));
+            }
+    }
+    for (int at = 0; at < tiles * PM_TILE; at += LANES)
+        store(ratings + at, load(ratings + at) * load(work->span->key_scales + at));
+}
+
 void PER_ISA(pm_install_attention)(pm_attention_kernels *kernels) {
     kernels->attend = attend;
     kernels->fold = fold;
+    kernels->rate = rate;
 }

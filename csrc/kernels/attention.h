@@ -22,7 +22,7 @@ typedef enum {
     PM_CACHE_I16,  /* tiles of int16 pairs: keys [position / 16][dimension / 2][16], values the other way round */
     PM_CACHE_F16,  /* a row for each position, turned into tiles when read */
     PM_CACHE_Q8_0, /* likewise, with an F16 scale before each 32 signed bytes */
-    PM_CACHE_KEYS, /* values only: they are the start of each key, which must be stored in rows */
+    PM_CACHE_KEYS, /* values only: they are the start of each key, which must be in rows; or there are none */
 } pm_cache_type;
 
 typedef struct {
@@ -70,6 +70,17 @@ typedef struct {
     int first, last; /* the positions that it sees: first <= position < last */
 } pm_query;
 
+/* An entry that is stored in rows. */
+typedef struct {
+    const uint8_t *key, *value;
+} pm_entry;
+
+/* One of the positions that are pooled: its key, in F16, is weighted by its value plus `bias`, or else by 1. */
+typedef struct {
+    pm_entry entry;
+    const float *bias;
+} pm_pooled;
+
 /* Some queries against one span. */
 typedef struct {
     const pm_cache_shape *shape;
@@ -92,8 +103,13 @@ typedef struct {
     void (*store)(const pm_cache_shape *shape, pm_span *span, int position, const float *key, const float *value);
     /* Write a query's padded codes, and return their scale. */
     float (*encode)(const float *query, int width, int16_t *codes);
-    /* Point `work` at its span's tiles, making them in `room` for positions [first, last) if it is stored in rows. */
-    void (*open)(pm_attention *work, int first, int last, void *room);
+    /* Point `work` at its span's tiles. What is stored in rows is made into tiles in `room`, from entries
+     * [first, last), which may lie anywhere: the span then gives only their scales. */
+    void (*open)(pm_attention *work, const pm_entry *entries, int first, int last, void *room);
     void (*attend)(const pm_attention *work);
     void (*fold)(pm_softmax *into, const pm_softmax *later, int value_width);
+    /* For each key of a span in tiles, the sum of its positive products with any number of queries, each scaled. */
+    void (*rate)(const pm_attention *work, float ratings[PM_SPAN]);
+    /* A mean in which each channel has its own softmax over the members. */
+    void (*pool)(const pm_pooled *members, int count, int width, float *out);
 } pm_attention_kernels;

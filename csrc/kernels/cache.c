@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "kernels/attention.h"
-#include "simd/simd.h"
+#include "kernels/functions.h"
 
 /* Scales stop here, so that a row of zeros has a finite inverse. A NaN stays. */
 INLINE float usable(float scale) { return scale < 1e-30f ? 1e-30f : scale; }
@@ -90,13 +90,14 @@ static void store_position(const pm_cache_shape *shape, pm_span *span, int posit
         UNROLLED for (int i = 0; i < PM_TILE; i++) ((volatile int16_t *)half)[at * PM_SPAN + 2 * i] = codes[at + i];
 }
 
-INLINE void tile_keys(const pm_span *span, pm_cache_type type, int key_width, int first, int last, uint8_t *tiles) {
+INLINE void tile_keys(const pm_span *span, const pm_entry *entries, pm_cache_type type, int key_width, int first,
+                      int last, uint8_t *tiles) {
     int16_t codes[LANES][PM_HEAD_LIMIT + 32]; /* not a power of two apart, which would share cache sets */
     const int width = pm_padded(key_width);
     for (int position = first / LANES * LANES; position < last; position += LANES) {
         for (int lane = 0; lane < LANES; lane++) {
             const int seen = at_most(at_least(position + lane, first), last - 1);
-            const uint8_t *row = span->keys + (size_t)seen * pm_cache_row_bytes(type, width);
+            const uint8_t *row = entries[seen].key;
             const float inverse = 1.0f / span->key_scales[seen];
             for (int at = 0; at < width; at += LANES)
                 store_i16(codes[lane] + at, nearest(load_stored(row, type, at) * inverse));
@@ -110,40 +111,55 @@ INLINE void tile_keys(const pm_span *span, pm_cache_type type, int key_width, in
     }
 }
 
-INLINE void tile_values(const pm_span *span, const uint8_t *rows, size_t stride, pm_cache_type type, int width,
-                        int first, int last, uint8_t *tiles) {
+INLINE void tile_values(const pm_span *span, const pm_entry *entries, pm_cache_type type, int width, int first,
+                        int last, uint8_t *tiles) {
     for (int position = first / 2 * 2; position < last; position += 2) {
         const int even = at_least(position, first), odd = at_most(position + 1, last - 1);
         const float even_inverse = 1.0f / span->value_scales[even], odd_inverse = 1.0f / span->value_scales[odd];
+        const uint8_t *even_row = entries[even].value, *odd_row = entries[odd].value;
         for (int at = 0; at < width; at += LANES) {
-            const vu low = (vu)nearest(load_stored(rows + (size_t)even * stride, type, at) * even_inverse);
-            const vu high = (vu)nearest(load_stored(rows + (size_t)odd * stride, type, at) * odd_inverse);
+            const vu low = (vu)nearest(load_stored(even_row, type, at) * even_inverse);
+            const vu high = (vu)nearest(load_stored(odd_row, type, at) * odd_inverse);
             store_ints(tiles + ((at / PM_TILE * PM_SPAN + position) / 2 * PM_TILE + at % PM_TILE) * 4,
                        (vi)((low & 0xffff) | high << 16));
         }
     }
 }
 
-static void open_span(pm_attention *work, int first, int last, void *room) {
+static void open_span(pm_attention *work, const pm_entry *entries, int first, int last, void *room) {
     const pm_cache_shape *shape = work->shape;
     const pm_span *span = work->span;
-    const uint8_t *values = span->keys + pm_key_bytes(shape);
     work->keys = shape->key_type == PM_CACHE_I16 ? span->keys : room;
-    if (shape->key_type == PM_CACHE_F16) tile_keys(span, PM_CACHE_F16, shape->key_width, first, last, room);
-    if (shape->key_type == PM_CACHE_Q8_0) tile_keys(span, PM_CACHE_Q8_0, shape->key_width, first, last, room);
+    if (shape->key_type == PM_CACHE_F16) tile_keys(span, entries, PM_CACHE_F16, shape->key_width, first, last, room);
+    if (shape->key_type == PM_CACHE_Q8_0) tile_keys(span, entries, PM_CACHE_Q8_0, shape->key_width, first, last, room);
 
     uint8_t *tiles = (uint8_t *)room + PM_SPAN * pm_cache_row_bytes(PM_CACHE_I16, shape->key_width);
-    work->values = shape->value_type == PM_CACHE_I16 ? values : tiles;
-    const bool in_keys = shape->value_type == PM_CACHE_KEYS;
-    const pm_cache_type type = in_keys ? shape->key_type : shape->value_type;
-    const size_t stride = pm_cache_row_bytes(type, in_keys ? shape->key_width : shape->value_width);
-    const uint8_t *rows = in_keys ? span->keys : values;
-    if (type == PM_CACHE_F16) tile_values(span, rows, stride, PM_CACHE_F16, shape->value_width, first, last, tiles);
-    if (type == PM_CACHE_Q8_0) tile_values(span, rows, stride, PM_CACHE_Q8_0, shape->value_width, first, last, tiles);
+    work->values = shape->value_type == PM_CACHE_I16 ? span->keys + pm_key_bytes(shape) : tiles;
+    const pm_cache_type type = shape->value_type == PM_CACHE_KEYS ? shape->key_type : shape->value_type;
+    if (type == PM_CACHE_F16) tile_values(span, entries, PM_CACHE_F16, shape->value_width, first, last, tiles);
+    if (type == PM_CACHE_Q8_0) tile_values(span, entries, PM_CACHE_Q8_0, shape->value_width, first, last, tiles);
+}
+
+INLINE vf gate_of(const pm_pooled *member, int at, int width) {
+    return member->bias ? load_f16(member->entry.value + 2 * at) + load_padded(member->bias, at, width) : (vf){0};
+}
+
+static void pool(const pm_pooled *members, int count, int width, float *out) {
+    for (int at = 0; at < width; at += LANES) {
+        vf largest = splat(PM_NO_SCORE), total = {0}, sum = {0};
+        for (int i = 0; i < count; i++) largest = larger(largest, gate_of(members + i, at, width));
+        for (int i = 0; i < count; i++) {
+            const vf odds = exponential(gate_of(members + i, at, width) - largest);
+            total += odds;
+            sum = fused(odds, load_f16(members[i].entry.key + 2 * at), sum);
+        }
+        store_some(out + at, sum / total, at_most(LANES, width - at));
+    }
 }
 
 void PER_ISA(pm_install_cache)(pm_attention_kernels *kernels) {
     kernels->store = store_position;
     kernels->encode = encode;
     kernels->open = open_span;
+    kernels->pool = pool;
 }

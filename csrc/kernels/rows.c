@@ -58,9 +58,15 @@ static void add(const float *a, const float *b, float *out, int count) { ALONG(c
 static void multiply(const float *a, const float *b, float *out, int count) { ALONG(count, PUT(out, GET(a) * GET(b))); }
 static void scale(const float *x, float factor, float *out, int count) { ALONG(count, PUT(out, GET(x) * factor)); }
 
+static float sum(const float *x, int count) {
+    vf total = {0};
+    ALONG(count, total += GET(x));
+    return sum_lanes(total);
+}
+
 static void normalize(const float *x, const float *weight, float *out, int count, float divisor, float epsilon) {
     vf squares = {0}, other = {0}; /* two sums in turn, to halve the chain of waits */
-    ALONG(count, const vf sum = fused(GET(x), GET(x), other); other = squares; squares = sum);
+    ALONG(count, const vf next = fused(GET(x), GET(x), other); other = squares; squares = next);
     const float factor = 1.0f / sqrtf(sum_lanes(squares + other) / divisor + epsilon);
     if (weight) ALONG(count, PUT(out, GET(x) * factor * GET(weight)));
     else scale(x, factor, out, count);
@@ -73,6 +79,8 @@ static void apply(pm_function function, const float *x, float *out, int count) {
     case PM_SIGMOID: ALONG(count, PUT(out, sigmoid(GET(x)))); break;
     case PM_SOFTPLUS: ALONG(count, PUT(out, softplus(GET(x)))); break;
     case PM_EXP: ALONG(count, PUT(out, exponential(GET(x)))); break;
+    case PM_ROOT:
+        for (int i = 0; i < count; i++) out[i] = copysignf(sqrtf(fabsf(x[i])), x[i]);
     }
 }
 
@@ -117,6 +125,7 @@ INLINE vf join(pm_activation activation, vf gate, vf up, float limit) {
     const vf most = splat(limit), clamped = larger(-most, smaller(most, up));
     switch (activation) {
     case PM_SWIGLU: return limit ? smaller(most, silu(gate)) * clamped : silu(gate) * up;
+    case PM_CLAMPED_GLU: return limit ? silu(smaller(most, gate)) * clamped : silu(gate) * up;
     case PM_GEGLU: return gelu(gate) * up;
     case PM_SHIFTED_GLU: return smaller(most, gate) * sigmoid(smaller(most, gate) * 1.702f) * (clamped + 1.0f);
     default: return larger((vf){0}, up) * larger((vf){0}, up);
@@ -140,6 +149,6 @@ static void gate_sums(const pm_gating *work, void *const *targets, int row) {
 }
 
 void PER_ISA(pm_install_rows)(pm_row_kernels *kernels) {
-    *kernels =
-        (pm_row_kernels){quantize, normalize, add, multiply, scale, apply, rotate, write_sums, add_sums, gate_sums};
+    *kernels = (pm_row_kernels){quantize, normalize, add,        multiply, scale,    sum,
+                                apply,    rotate,    write_sums, add_sums, gate_sums};
 }

@@ -8,11 +8,13 @@
 
 #define LOG2_E 1.44269504f
 
-typedef enum { PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP } pm_function;
+/* The root is of the magnitude, and keeps the sign. */
+typedef enum { PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP, PM_ROOT } pm_function;
 
 /* How an expert joins its gate g and its up projection u, given a limit c. */
 typedef enum {
     PM_SWIGLU,       /* silu(g) * u; with c, min(silu(g), c) * clamp(u, c) */
+    PM_CLAMPED_GLU,  /* silu(min(g, c)) * clamp(u, c); without c, as the first */
     PM_GEGLU,        /* gelu(g) * u */
     PM_SHIFTED_GLU,  /* g' * sigmoid(1.702 g') * (clamp(u, c) + 1), with g' = min(g, c) */
     PM_SQUARED_RELU, /* max(u, 0)^2, with no gate */
@@ -41,6 +43,7 @@ typedef struct {
     void (*add)(const float *a, const float *b, float *out, int count);
     void (*multiply)(const float *a, const float *b, float *out, int count);
     void (*scale)(const float *x, float factor, float *out, int count);
+    float (*sum)(const float *x, int count);
     void (*apply)(pm_function function, const float *x, float *out, int count);
     /* `turns` is [2][pairs]: cosines, then sines. Pairs are neighbours, or else `pairs` apart. */
     void (*rotate)(const float *x, const float *turns, float *out, int pairs, bool adjacent);

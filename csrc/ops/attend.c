@@ -1,10 +1,12 @@
 /* `store` puts a token's keys and values in the cache, and `attend` reads them.
  *
  * An item of `attend` is a block of one sequence's tokens and a bundle of query heads that share a key head. When
- * that gives too few items, as in decoding, each span is an item, and the last one done folds them together. */
+ * that gives too few items, as in decoding, each span is an item, and the last one done folds them together.
+ *
+ * Where each token reads entries of its own, a block is one token, and its spans are gathered from its list of them. */
 #include <math.h>
 
-#include "ops/ops.h"
+#include "ops/pages.h"
 
 enum {
     ITEM_QUERIES = 192,       /* a span is read from far away once for this many */
@@ -13,18 +15,53 @@ enum {
     SPLIT_LIMIT = 4096,       /* blocks times bundles, when spans are items */
 };
 
-static pm_span *span_of(const pm_op *op, const pm_step *step, int token, int span, int kv_head) {
-    uint8_t *page = sequence_of(step, token)->pages[span * step->page_groups + op->cache.group];
-    return (pm_span *)(page + op->cache.offset + (size_t)kv_head * pm_span_bytes(&op->cache.shape));
-}
-
 /* Operands: keys, and values unless they are the start of the keys. */
 static void store(const pm_op *op, const pm_worker *worker, int token) {
-    const int position = worker->step->positions[token];
+    const int position = worker->step->positions[token], entry = position / op->cache.stride;
+    if ((position + 1) % op->cache.stride) return;
     for (int head = 0; head < op->cache.kv_heads; head++)
-        worker->kernels->attention.store(&op->cache.shape, span_of(op, worker->step, token, position / PM_SPAN, head),
-                                         position % PM_SPAN, head_of(worker, &op->in[0], token, head),
+        worker->kernels->attention.store(&op->cache.shape, span_of(op, worker->step, token, entry / PM_SPAN, head),
+                                         entry % PM_SPAN, head_of(worker, &op->in[0], token, head),
                                          head_of(worker, &op->in[1], token, head));
+}
+
+/* The list of a token that gathers: entries of the near cache, then the picked ones, then the newest of the others. */
+typedef struct {
+    int near, picked, length, entries;
+} listing;
+
+static bool gathers(const pm_op *op) { return op->cache.picks || op->cache.near.window; }
+
+static listing listing_of(const pm_op *op, int position) {
+    const int near = op->cache.near.window ? position + 1 - first_seen(op->cache.near, position) : 0;
+    const int entries = (position + 1) / op->cache.stride, run = op->cache.run;
+    const int picked = min_int(op->cache.picks, entries / run) * run;
+    return (listing){near, picked, near + picked + (op->cache.picks ? entries % run : entries), entries};
+}
+
+/* The positions that a token sees, or the places in its list. */
+static pm_query sight_of(const pm_op *op, int position) {
+    return gathers(op) ? (pm_query){.last = listing_of(op, position).length}
+                       : (pm_query){.first = first_seen(op->cache.place, position), .last = position + 1};
+}
+
+/* Find one span of a token's list, and put its scales in `scales`. */
+static void gather(const pm_op *op, const pm_worker *worker, int token, int kv_head, int start, pm_span *scales,
+                   pm_entry *entries) {
+    const int position = worker->step->positions[token], run = op->cache.run;
+    const listing list = listing_of(op, position);
+    const int32_t *picks = row_of(worker, &op->in[2], token);
+    for (int i = 0; i < min_int(PM_SPAN, list.length - start); i++) {
+        const int far = start + i - list.near;
+        const int entry = far < 0             ? position + 1 + far
+                          : far < list.picked ? picks[far / run] * run + far % run
+                                              : list.entries - (list.length - start - i);
+        const pm_span *span =
+            span_in(op, far < 0 ? op->cache.near : op->cache.place, worker->step, token, entry / PM_SPAN, kv_head);
+        entries[i] = entry_of(&op->cache.shape, span, entry % PM_SPAN);
+        scales->key_scales[i] = span->key_scales[entry % PM_SPAN];
+        scales->value_scales[i] = span->value_scales[entry % PM_SPAN];
+    }
 }
 
 typedef struct {
@@ -51,26 +88,21 @@ static size_t workspace(const pm_op *op, int capacity) {
     return sizeof(layout) + (size_t)capacity * sizeof(block) + SPLIT_LIMIT * sizeof(atomic_int) + 64 + PARTIAL_BYTES;
 }
 
-static int first_seen(const pm_op *op, int position) {
-    const int window = op->cache.window;
-    return window == 0 ? 0 : op->cache.chunked ? position / window * window : max_int(0, position - window + 1);
-}
-
 static int prepare(const pm_op *op, const pm_worker *worker) {
     const pm_step *step = worker->step;
     const int32_t *scope = scope_of(op, step);
     const int size = scope_size(op, step), enough = THREAD_ITEMS * worker->threads;
     /* Smaller blocks on many cores, but never so small that a span is fetched for a few queries. */
     const int queries = max_int(PM_SPAN_QUERIES, min_int(ITEM_QUERIES, (int)((int64_t)size * op->heads / enough)));
-    const int block_tokens = max_int(1, queries / group_size(op));
+    const int block_tokens = gathers(op) ? 1 : max_int(1, queries / group_size(op));
     layout *l = workspace_of(op, worker);
     *l = (layout){.bundles = op->cache.kv_heads, .bundle_heads = group_size(op)};
     int longest = 0;
     for (int first = 0, count; first < size; first += count) {
         for (count = 1; count < block_tokens && first + count < size; count++)
             if (step->owners[scope[first + count]] != step->owners[scope[first]]) break;
-        const int from = first_seen(op, step->positions[scope[first]]),
-                  to = step->positions[scope[first + count - 1]] + 1;
+        const int from = sight_of(op, step->positions[scope[first]]).first,
+                  to = sight_of(op, step->positions[scope[first + count - 1]]).last;
         const int spans = pieces(to, PM_SPAN) - from / PM_SPAN;
         l->list[l->blocks++] = (block){first, count, from, to, from / PM_SPAN, spans, l->spans};
         l->spans += spans;
@@ -114,7 +146,7 @@ static share share_of(const pm_op *op, const pm_worker *worker, int item) {
 
 static const uint8_t *read_span(const pm_op *op, const pm_worker *worker, int item, int number) {
     const share mine = share_of(op, worker, item);
-    return number < mine.spans
+    return number < mine.spans && !gathers(op)
                ? (const uint8_t *)span_of(op, worker->step, mine.token, mine.span + number, mine.kv_head)
                : NULL;
 }
@@ -157,7 +189,7 @@ static void write_answers(const pm_op *op, const pm_worker *worker, const share 
     }
 }
 
-/* Operands: queries, and an optional sink for each head. */
+/* Operands: queries, and optionally a sink for each head and the picks. */
 static void attend(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     const pm_attention_kernels *kernels = &worker->kernels->attention;
     const pm_step *step = worker->step;
@@ -179,22 +211,28 @@ static void attend(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
     for (int q = 0; q < count; q++) {
         const int token = scope_of(op, step)[b->first + q / l->bundle_heads], position = step->positions[token];
         const float *query = head_of(worker, &op->in[0], token, mine.bundle * l->bundle_heads + q % l->bundle_heads);
-        const float scale =
-            kernels->encode(query, shape->key_width, codes + q * code_width) * op->cache.scale * LOG2_E;
-        queries[q] = (pm_query){scale, first_seen(op, position), position + 1};
+        queries[q] = sight_of(op, position);
+        queries[q].scale = kernels->encode(query, shape->key_width, codes + q * code_width) * op->cache.scale * LOG2_E;
         softmax_at(op, softmaxes, q)->largest = PM_NO_SCORE;
     }
 
     for (int span = mine.span; span < mine.span + mine.spans; span++) {
-        pm_attention work = {.shape = shape,
-                             .span = span_of(op, step, mine.token, span, mine.kv_head),
-                             .start = span * PM_SPAN,
-                             .scratch = worker->scratch};
-        kernels->open(&work, max_int(b->from - work.start, 0), min_int(b->to - work.start, PM_SPAN), tiles);
-        work.next = span + 1 < mine.span + mine.spans
-                        ? (const void *)span_of(op, step, mine.token, span + 1, mine.kv_head)
-                    : ahead->next[0] ? (const void *)ahead->next[0]
-                                     : work.span;
+        pm_span scales;
+        pm_entry entries[PM_SPAN];
+        pm_attention work = {.shape = shape, .span = &scales, .start = span * PM_SPAN, .scratch = worker->scratch};
+        const int first = max_int(b->from - work.start, 0), last = min_int(b->to - work.start, PM_SPAN);
+        if (gathers(op)) {
+            gather(op, worker, mine.token, mine.kv_head, work.start, &scales, entries);
+        } else {
+            work.span = span_of(op, step, mine.token, span, mine.kv_head);
+            work.next = span + 1 < mine.span + mine.spans
+                            ? (const void *)span_of(op, step, mine.token, span + 1, mine.kv_head)
+                        : ahead->next[0] ? (const void *)ahead->next[0]
+                                         : work.span;
+            if (shape->key_type != PM_CACHE_I16 || shape->value_type != PM_CACHE_I16)
+                for (int at = first; at < last; at++) entries[at] = entry_of(shape, work.span, at);
+        }
+        kernels->open(&work, entries, first, last, tiles);
         for (int q = 0; q < count; q += PM_SPAN_QUERIES, work.next = NULL) {
             work.count = min_int(PM_SPAN_QUERIES, count - q);
             work.queries = queries + q, work.codes = codes + q * code_width,

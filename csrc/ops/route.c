@@ -46,8 +46,11 @@ static void score_and_rank(const pm_op *op, const pm_worker *worker, const float
     const int experts = op->width;
     for (int id = 0; id < experts; id++)
         r->ranks[id] = preference && preference[id] == -INFINITY ? -INFINITY : logits[id];
-    if (op->route.sigmoid) {
+    if (op->route.scoring == PM_BY_SIGMOID) {
         rows->apply(PM_SIGMOID, r->ranks, r->scores, experts);
+    } else if (op->route.scoring == PM_BY_SQRT_SOFTPLUS) {
+        rows->apply(PM_SOFTPLUS, r->ranks, r->scores, experts);
+        rows->apply(PM_ROOT, r->scores, r->scores, experts);
     } else {
         float largest = -INFINITY, total = 0;
         for (int id = 0; id < experts; id++) largest = r->ranks[id] > largest ? r->ranks[id] : largest;

@@ -25,7 +25,36 @@ def join_scales(weights: dict[str, Weight], settings: Settings) -> dict[str, Wei
             del joined[name]
             tile = quantization.counts("weight_block_size", [128, 128])
             joined[name.removesuffix("_scale_inv")] = _fp8(name, codes, scales, tile)
+        elif name.endswith(".scale") and (codes := joined.get(plain := name.removesuffix("scale") + "weight")):
+            del joined[name]
+            is_fp4 = codes.format.name == "I8"
+            joined[plain] = _fp4(name, codes, scales) if is_fp4 else _fp8(name, codes, _as_factors(scales), [128, 128])
     return joined
+
+
+def _as_factors(scales: Weight) -> Weight:
+    """Bytes are powers of two."""
+    if scales.format.name != "I8":
+        return scales
+    return Weight(F32, scales.shape, lambda matrix, rows: np.exp2(scales.read(matrix, rows) - np.float32(127)))
+
+
+def _fp4(name: str, codes: Weight, scales: Weight) -> Weight:
+    """Codes [rows, bytes] with a power of two for every 16 bytes."""
+    if len(scales.shape) != 2 or codes.shape != (scales.height, 16 * scales.width) or scales.format.name != "I8":
+        raise ModelError(f"{name} has shape {scales.shape} and its codes {codes.shape}; expected 16 bytes to a scale")
+
+    def read(_: int, rows: Rows) -> np.ndarray:
+        return _mxfp4_rows(codes.read(0, rows), scales.read(0, rows))
+
+    return Weight(format_named("MXFP4"), (codes.height, 2 * codes.width), read)
+
+
+def _mxfp4_rows(pairs: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """A checkpoint's byte holds values 2j and 2j + 1, and GGUF's j and j + 16."""
+    nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*scales.shape, 32)
+    parts = [scales[..., None], nibbles[..., :16] | nibbles[..., 16:] << 4]
+    return np.concatenate(parts, axis=-1).reshape(len(scales), -1)
 
 
 def _mxfp4(name: str, codes: Weight, scales: Weight) -> Weight:
@@ -40,11 +69,7 @@ def _mxfp4(name: str, codes: Weight, scales: Weight) -> Weight:
 
     def read(expert: int, rows: Rows) -> np.ndarray:
         first_blocks = (expert * height + np.arange(height)[rows, None]) * blocks
-        pairs = codes.read(0, first_blocks + np.arange(blocks))
-        # A checkpoint's byte holds values 2j and 2j + 1, and GGUF's j and j + 16.
-        nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), blocks, 32)
-        parts = [scales.read(expert, rows)[..., None], nibbles[..., :16] | nibbles[..., 16:] << 4]
-        return np.concatenate(parts, axis=-1).reshape(len(pairs), -1)
+        return _mxfp4_rows(codes.read(0, first_blocks + np.arange(blocks)), scales.read(expert, rows))
 
     return Weight(format_named("MXFP4"), (experts, height, blocks * 32), read, experts)
 

@@ -18,7 +18,7 @@ from pymoe.files.metadata import describe
 #: The format's own limit.
 MAX_HEADER_BYTES = 100_000_000
 _FORMATS = {name: format_named(name) for name in ("F64", "F32", "F16", "BF16", "F8_E4M3", "I64", "I32", "I16", "I8")}
-_FORMATS |= {"U8": format_named("I8"), "BOOL": format_named("I8")}
+_FORMATS |= dict.fromkeys(("U8", "BOOL", "F8_E8M0"), format_named("I8"))
 
 
 def weight_files(folder: Path) -> list[Path]:

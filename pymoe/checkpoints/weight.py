@@ -89,6 +89,35 @@ def stack(matrices: Sequence[Weight]) -> Weight:
     return Weight(first.format, shape, lambda matrix, rows: matrices[matrix].read(0, rows), len(matrices))
 
 
+def joined(parts: Sequence[Weight], factor: float = 1) -> Weight:
+    """One matrix from its runs of rows, times a factor."""
+    first, starts = parts[0], np.cumsum([0, *(part.height for part in parts)])
+    if any((part.format, part.shape[1:]) != (first.format, (first.width,)) for part in parts):
+        raise ModelError("the shards of a table differ in type or width")
+    is_plain = factor == 1 and first.format.name in _ELEMENTS
+
+    def read(_: int, rows: Rows) -> np.ndarray:
+        wanted = np.arange(*rows.indices(starts[-1])) if isinstance(rows, slice) else rows
+        owners = np.searchsorted(starts, wanted, "right") - 1
+        runs = zip(*(np.split(each, np.flatnonzero(np.diff(owners)) + 1) for each in (owners, wanted)), strict=True)
+        found = [(parts[owner[0]], run - starts[owner[0]]) for owner, run in runs]
+        return np.concatenate([part.read(0, run) if is_plain else part.values(0, run) * factor for part, run in found])
+
+    return Weight(first.format if is_plain else F32, (int(starts[-1]), first.width), read)
+
+
+def whole_numbers(weight: Weight) -> np.ndarray:
+    if weight.format.name not in ("I32", "I64"):
+        raise ModelError(f"a table of whole numbers is stored as {weight.format.name}; expected I32 or I64")
+    return weight.read(0, slice(None)).view(f"<i{weight.format.block_bytes}")
+
+
+def integers(weight: Weight) -> Weight:
+    """In 32 bits."""
+    rows = whole_numbers(weight).astype("<i4").view(np.uint8)
+    return Weight(format_named("I32"), weight.shape, lambda _, chosen: rows[chosen])
+
+
 def stored_weight(path: Path, offset: int, format: Format, shape: tuple[int, ...]) -> Weight:
     """A tensor in a file. Each read maps it anew, so pages leave the process as soon as their rows are done with."""
 

@@ -23,7 +23,7 @@ _WRAPPERS = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
 _NOT_TEXT = re.compile(r"(?:vision|visual|audio|embed_vision|embed_audio|multi_modal)|.*\.rotary_emb\.inv_freq$")
 _NAME = re.compile(r"(?:layers\.(?P<block>[0-9]{1,9})\.)?(?P<stem>.*?)(?P<suffix>\.weight|\.bias|)", re.DOTALL)
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]{1,9}(?=\.)")
-_FLOATS = ("F64", "F32", "F16", "BF16", "MXFP4")
+_READABLE = ("F64", "F32", "F16", "BF16", "MXFP4", "I32")
 
 
 class Checkpoint:
@@ -38,6 +38,7 @@ class Checkpoint:
         layers = settings.count("num_hidden_layers", least=1, most=MAX_BLOCKS)
 
         weights = _text_weights(self.folder, self.family, settings)
+        settings = self.family.regroup(weights, settings)
         present = {int(block) for name in weights if (block := _parts(name)["block"])}
         blocks = layers
         while self.family.draft_block and blocks in present:
@@ -88,7 +89,11 @@ class Checkpoint:
                 continue
             if stem not in self.family.tensors:
                 raise ModelError(f"{self.folder} has the tensor {name}, unknown in {self.family.architecture} models")
-            if weight.format.name not in _FLOATS or math.prod(weight.shape[:-3]) > 1:
+            if (
+                weight.format.name not in _READABLE
+                or (weight.format.name == "I32") != stem.endswith("tid2eid")
+                or math.prod(weight.shape[:-3]) > 1
+            ):
                 raise ModelError(
                     f"{self.folder}: {name} is {weight.format.name} {weight.shape}; expected float weights"
                 )

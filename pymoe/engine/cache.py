@@ -1,13 +1,14 @@
 """A sequence's memory: pages of keys and values, and recurrent state. Forks share both until one writes."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymoe.engine.layout import PAGE_POSITIONS, TENTATIVE, CacheLayout
 from pymoe.engine.policy import Policy
+from pymoe.graph.attention import Window
 from pymoe.system import reserve
 
 # Fresh memory costs a fault for each of the system's pages, which only a small model notices in its cache.
@@ -93,6 +94,9 @@ class Context:
     def state(self) -> Buffer | None:
         return self.reach.state
 
+    def latest(self, count: int) -> list[int]:
+        return self._ids[max(len(self) - count, 0) : len(self)]
+
     def buffers(self) -> list[Buffer]:
         own = [page for group in self.pages for page in group.values()] + ([self.state] if self.state else [])
         return own + (self.companion.buffers() if self.companion else [])
@@ -110,10 +114,8 @@ class Context:
         """Recurrent state gives back only its tentative tokens, and a window only the pages that it still has."""
         if length in (0, len(self)):
             return True
-        firsts = (window.first_seen(length) for window in self.storage.layout.windows)
         has_pages = all(
-            first // PAGE_POSITIONS in group or (first == length and length % PAGE_POSITIONS == 0)
-            for first, group in zip(firsts, self.pages, strict=True)
+            not window.pages(length) or window.pages(length)[0] in group for window, group in self._groups()
         )
         return 0 < len(self) - length <= (self.reach.tentative if self.state else len(self)) and has_pages
 
@@ -123,10 +125,13 @@ class Context:
             return
         tentative = max(self.reach.tentative - dropped, 0)
         self.reach = _Reach(length, self.state if length else self.storage.empty_state, tentative)
-        self.pages = [{n: page for n, page in group.items() if n * PAGE_POSITIONS < length} for group in self.pages]
+        self.pages = [
+            {n: page for n, page in group.items() if n * window.page < length} for window, group in self._groups()
+        ]
         if length >= self._shared:  # nobody else has what was dropped, so it can be written over with no copy
-            for page in filter(None, (group.get(length // PAGE_POSITIONS) for group in self.pages)):
-                page.filled = length % PAGE_POSITIONS
+            for window, group in self._groups():
+                if page := group.get(length // window.page):
+                    page.filled = length % window.page
 
     def return_to(self, reach: _Reach) -> None:
         """Undo the steps since it had that reach, which together had at most TENTATIVE tokens."""
@@ -140,20 +145,20 @@ class Context:
         """
         start, end = len(self), len(self) + count
         self._shared = min(self._shared, start)
-        numbers = range(start // PAGE_POSITIONS, (end - 1) // PAGE_POSITIONS + 1)
-        if numbers.stop > len(self._table):
-            table = np.zeros((2 * numbers.stop, len(self.pages)), np.uintp)
+        if (needed := -(-end // PAGE_POSITIONS)) > len(self._table):
+            table = np.zeros((2 * needed, len(self.pages)), np.uintp)
             for column, group in enumerate(self.pages):
                 table[list(group), column] = [page.address for page in group.values()]
             self.table_address, self._table = table.ctypes.data, table
-        for column, (group, pool) in enumerate(zip(self.pages, self.storage.page_pools, strict=True)):
-            for number in numbers:
-                used, page = max(start - number * PAGE_POSITIONS, 0), group.get(number)
+        for column, (window, group) in enumerate(self._groups()):
+            size = window.page
+            for number in range(start // size, -(-end // size)):
+                used, page = max(start - number * size, 0), group.get(number)
                 if page is None or page.filled != used:
-                    theirs, page = page, pool.take()
+                    theirs, page = page, self.storage.page_pools[column].take()
                     if theirs and used:
                         page.data[:] = theirs.data
-                page.filled = min(end - number * PAGE_POSITIONS, PAGE_POSITIONS)
+                page.filled = min(end - number * size, size)
                 self._table[number, column], group[number] = page.address, page
         return self.table_address
 
@@ -161,8 +166,11 @@ class Context:
         """Record a step that has run. `rewind` can then take back its `tentative` last tokens."""
         self._ids[len(self) :] = ids
         self.reach = _Reach(len(self._ids), state, tentative)
-        for window, group in zip(self.storage.layout.windows, self.pages, strict=True):
+        for window, group in self._groups():
             if window.size:
-                first = window.first_seen(max(len(self) - TENTATIVE, 0)) // PAGE_POSITIONS
+                first = window.first_seen(max(len(self) - TENTATIVE, 0)) // window.page
                 for number in [number for number in group if number < first]:
                     del group[number]
+
+    def _groups(self) -> Iterator[tuple[Window, dict[int, Buffer]]]:
+        return zip(self.storage.layout.windows, self.pages, strict=True)

@@ -1,10 +1,11 @@
 """What a token costs: the bytes that each op reads, and its multiply-adds. Weight floors only lower these."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
-from pymoe.graph.functions import Window
+from pymoe.graph.attention import Window
 from pymoe.graph.stages import plan_stages
 from pymoe.graph.values import Op, Value
 from pymoe.kernels import _runtime
@@ -19,7 +20,7 @@ class Cost(NamedTuple):
 def weight_cost(op: Op, schedule: Sequence[int]) -> Cost:
     """The op's matrices, for one token."""
     if op.kind == Kind.EMBED:
-        return Cost(sum(matrix.slice_bytes // matrix.rows for matrix in op.matrices), 0)
+        return Cost(op.heads * sum(matrix.slice_bytes // matrix.rows for matrix in op.matrices), 0)
     used = [(schedule[op.layer or 0] if op.routing else matrix.count, matrix) for matrix in op.matrices]
     return Cost(
         sum(slices * matrix.slice_bytes for slices, matrix in used),
@@ -33,12 +34,25 @@ def memory_cost(op: Op, layout: CacheLayout, positions: range) -> Cost:
     if op.kind == Kind.SCAN:
         values = op.heads * op.width * options["key_width"]
         return Cost(4 * values, values * (3 if options["corrects"] else 2))
-    if op.kind != Kind.ATTEND:
+    if op.kind not in (Kind.ATTEND, Kind.RANK):
         return Cost(0, 0)
-    window = Window(options["window"], options["chunked"])
-    seen = sum(position + 1 - window.first_seen(position) for position in positions) / len(positions)
-    position_bytes = options["kv_heads"] * _runtime.span_bytes(options["shape"]) / PAGE_POSITIONS
-    return Cost(seen * position_bytes, seen * op.heads * sum(options["shape"][:2]))
+    window, near = Window(options["place"]["window"], options["place"]["chunked"]), options["near"]["window"]
+    most = options["picks"] * options["run"] or math.inf
+    seen = sum(min((at + 1 - window.first_seen(at)) // options["stride"], most) + min(at + 1, near) for at in positions)
+    entry_bytes = options["kv_heads"] * _runtime.span_bytes(options["shape"]) / PAGE_POSITIONS
+    return Cost(seen / len(positions) * entry_bytes, seen / len(positions) * _entry_work(op))
+
+
+def growth(op: Op) -> float:
+    """The most multiply-adds that one more position in the context adds to the op, for each token."""
+    if not op.after or op.kind == Kind.POOL or "picks" in op.options:
+        return 0
+    return _entry_work(op) / op.after.options["window"].stride
+
+
+def _entry_work(op: Op) -> int:
+    assert op.after
+    return op.options.get("raters", op.heads) * sum(op.after.options["widths"])
 
 
 def weight_bytes(logits: Value, schedule: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from pymoe.errors import InputError, ModelError
 from pymoe.graph.allocation import whole_lines
-from pymoe.graph.functions import Window
+from pymoe.graph.attention import Window
 from pymoe.graph.values import Graph, Op
 from pymoe.kernels import _runtime
 from pymoe.kernels._runtime import Kind
@@ -16,11 +16,13 @@ PAGE_POSITIONS = _runtime.SPAN
 TENTATIVE = _runtime.JOURNAL
 MAX_STATE_BYTES = 1 << 34
 
+_NOWHERE = dict.fromkeys(("offset", "group", "window", "chunked"), 0)
+_CACHE_DEFAULTS = {"near": _NOWHERE, "picks": 0, "run": 1, "raters": 0, "scale": 1}
 _STATE_DEFAULTS = dict.fromkeys(("taps", "key_heads", "key_width", "corrects", "decay_per_key", "keys_alternate"), 0)
 
 
 class CacheLayout:
-    """Layers with the same window form a group, and one page holds PAGE_POSITIONS positions of a whole group."""
+    """Layers with the same window form a group, and one page holds PAGE_POSITIONS entries of a whole group."""
 
     def __init__(self, graph: Graph, key_type: str = "i16", value_type: str = "i16") -> None:
         for name in (key_type, value_type):
@@ -48,35 +50,36 @@ class CacheLayout:
 
     def options(self, op: Op) -> dict[str, Any]:
         """An op's options as the runtime takes them."""
-        if op.kind == Kind.ATTEND and op.after:
-            return self._options[op.after] | op.options
-        return self._options.get(op, op.options)
+        if not op.after:
+            return self._options.get(op, op.options)
+        near = op.inputs[3] if op.kind == Kind.ATTEND else None
+        return self._options[op.after] | op.options | ({"near": self._options[near.op]["place"]} if near else {})
 
     def bytes_for(self, positions: int) -> int:
         """The memory of a sequence of that length, between steps."""
-        last = -(-positions // PAGE_POSITIONS)
-        pages = [last - window.first_seen(positions) // PAGE_POSITIONS for window in self.windows]
+        pages = [len(window.pages(positions)) for window in self.windows]
         return self.state_bytes + sum(count * size for count, size in zip(pages, self.page_bytes, strict=True))
 
     def _add_cache(self, op: Op) -> None:
         window, heads, widths = op.options["window"], op.options["kv_heads"], op.options["widths"]
         if max(widths) > _runtime.HEAD_LIMIT:
             raise ModelError(f"layer {op.layer} has heads of {max(widths)} values; the limit is {_runtime.HEAD_LIMIT}")
-        key_type, value_type = self.types
-        if op.options["in_keys"]:  # one copy serves as both, so it cannot lie in either product's tiles
-            key_type, value_type = "f16" if key_type == "i16" else key_type, "keys"
+        reader, in_keys = op.options["reader"], op.options["in_keys"]
+        types = {"rank": ("i16", "i16"), "pool": ("f16", "f16")}.get(reader, self.types)
+        # Tiles suit neither one copy that serves both products, nor entries that are read one by one.
+        in_rows = reader == "gather" or (in_keys and reader == "attend")
+        key_type, value_type = ("f16" if in_rows and name == "i16" else name for name in types)
+        value_type = "keys" if in_keys else value_type
         if window not in self.windows:
             self.windows.append(window)
             self.page_bytes.append(0)
         group, shape = self.windows.index(window), (widths[0], widths[1], key_type, value_type)
-        self._options[op] = {
+        place = {"offset": self.page_bytes[group], "group": group, "window": window.size, "chunked": window.chunked}
+        self._options[op] = _CACHE_DEFAULTS | {
             "shape": shape,
-            "offset": self.page_bytes[group],
-            "group": group,
+            "place": place,
             "kv_heads": heads,
-            "window": window.size,
-            "chunked": window.chunked,
-            "scale": 1,
+            "stride": window.stride,
         }
         self.layers.append(self._options[op])
         self.page_bytes[group] += heads * _runtime.span_bytes(shape)

@@ -16,9 +16,9 @@ Shape = tuple[int, int, str, str]
 def layer_views(layout: CacheLayout, group: int, page: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each layer in a page: its memory as uint16 [heads, words], and the `row_words` that index it."""
     for layer in layout.layers:
-        if layer["group"] == group:
+        if layer["place"]["group"] == group:
             size = layer["kv_heads"] * _runtime.span_bytes(layer["shape"])
-            memory = page[layer["offset"] : layer["offset"] + size]
+            memory = page[layer["place"]["offset"] :][:size]
             yield memory.view(np.uint16).reshape(layer["kv_heads"], -1), row_words(layer["shape"])
 
 

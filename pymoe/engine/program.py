@@ -38,6 +38,8 @@ class Run(NamedTuple):
     state_after: int = 0
     replayed: int = 0
     tentative: int = 0
+    #: The last tokens before `ids`.
+    earlier: Sequence[int] = ()
 
 
 def step_of(

@@ -7,6 +7,7 @@ import numpy as np
 
 from pymoe import interrupts
 from pymoe.engine.cache import Context, Storage
+from pymoe.engine.costs import growth
 from pymoe.engine.layout import TENTATIVE, CacheLayout
 from pymoe.engine.policy import Policy
 from pymoe.engine.program import Program, Run, step_of
@@ -14,7 +15,7 @@ from pymoe.engine.step import ExpertPlacement, Piece, Taps, Work
 from pymoe.engine.threads import Guard, Workers
 from pymoe.errors import InputError
 from pymoe.graph.values import Value
-from pymoe.kernels._runtime import Kind
+from pymoe.kernels._runtime import EARLIER
 from pymoe.kernels.isa import chosen_kernels
 from pymoe.schedules.schedule import Schedule
 
@@ -40,8 +41,7 @@ class Runner:
         self.logit_rows = max(LOGIT_BYTES // (4 * self.vocab_size), 1)
         self._usual_slots = max((mixture.count for mixture in self.graph.mixtures.values()), default=0)
         self._fixed = {layer: m.fixed for layer, m in self.graph.mixtures.items() if m.fixed is not None}
-        attentions = [(op, op.after.options["widths"]) for op in self.graph.ops if op.kind == Kind.ATTEND and op.after]
-        self._position_work = max((op.heads * sum(widths) for op, widths in attentions), default=0)
+        self._position_work = max(map(growth, self.graph.ops))
         self._programs: dict[tuple[object, ...], Program] = {}
         self._guard = Guard()
 
@@ -113,6 +113,7 @@ class Runner:
                     state.address if state else 0,
                     context.reach.tentative,
                     tentative,
+                    context.latest(EARLIER),
                 )
                 for (context, ids, wanted, _, tentative), state in zip(pieces, states, strict=True)
             ]

@@ -18,7 +18,7 @@ import numpy as np
 
 from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
-from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
+from pymoe.engine.layout import CacheLayout
 from pymoe.engine.page_rows import layer_views
 from pymoe.errors import ContextError, InputError
 from pymoe.files.atomic import refuse_replacing, write_whole
@@ -57,18 +57,19 @@ def _parts(engine: Engine, context: Context) -> Iterator[bytes]:
     header, layout = json.dumps(fields).encode(), context.storage.layout
     yield _START.pack(MAGIC, VERSION, len(header)) + header
     yield np.array(context.tokens, "<i4").tobytes()
-    for group, number, used in _pages(layout, len(context)):
+    for group, number, _, used in _pages(layout, len(context)):
         for memory, words in layer_views(layout, group, context.pages[group][number].data):
             yield memory.take(words[:used], axis=1).tobytes()
     if context.state:
         yield context.state.data[: layout.state_bytes].tobytes()
 
 
-def _pages(layout: CacheLayout, length: int) -> Iterator[tuple[int, int, int]]:
-    """The group, number and count of positions of each page that is saved."""
+def _pages(layout: CacheLayout, length: int) -> Iterator[tuple[int, int, int, int]]:
+    """The group and number of each page that is saved, and its counts of positions and of entries."""
     for group, window in enumerate(layout.windows):
-        for number in range(window.first_seen(length) // PAGE_POSITIONS, -(-length // PAGE_POSITIONS)):
-            yield group, number, min(length - number * PAGE_POSITIONS, PAGE_POSITIONS)
+        for number in window.pages(length):
+            filled = min(length - number * window.page, window.page)
+            yield group, number, filled, filled // window.stride
 
 
 def _traits(engine: Engine) -> dict[str, Any]:
@@ -81,7 +82,7 @@ def _traits(engine: Engine) -> dict[str, Any]:
         "fingerprint": engine.file.fingerprint,
         "trained expert count": [mixture.count for mixture in engine.graph.mixtures.values()],
         "cache type": list(layout.types),
-        "cache layout": [[layer["group"], layer["kv_heads"], *layer["shape"]] for layer in layout.layers],
+        "cache layout": [[layer["place"]["group"], layer["kv_heads"], *layer["shape"]] for layer in layout.layers],
         "state size": layout.state_bytes,
         **{key: np.asarray(engine.metadata[key]).tolist() for key in keys},
     }
@@ -135,12 +136,12 @@ class _Reader:
 
     def _fill(self, context: Context, tokens: list[int]) -> None:
         storage = context.storage
-        for group, number, used in _pages(storage.layout, len(tokens)):
+        for group, number, filled, used in _pages(storage.layout, len(tokens)):
             page = context.pages[group][number] = storage.page_pools[group].take()
-            page.filled = used
+            page.filled = filled
             for memory, words in layer_views(storage.layout, group, page.data):
                 rows = self._take(2 * len(memory) * words[:used].size)
-                memory[:, words[:used]] = np.frombuffer(rows, np.uint16).reshape(len(memory), used, -1)
+                memory[:, words[:used]] = np.frombuffer(rows, np.uint16).reshape(len(memory), *words[:used].shape)
         if state := context.state and storage.state_pool.take():
             state.data[: storage.layout.state_bytes] = np.frombuffer(self._take(storage.layout.state_bytes), np.uint8)
         context.commit(tokens, state)

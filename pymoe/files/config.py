@@ -34,6 +34,8 @@ class Config:
     @cached_property
     def layer_count(self) -> int:
         """The blocks that run: trailing draft blocks serve speculation only."""
+        if self.architecture == "deepseek4":  # some files count a draft block, which is always in a file of its own
+            return self.block_count
         return self.block_count - self.integer("nextn_predict_layers", 0, most=self.block_count - 1)
 
     def full_key(self, key: str) -> str:
@@ -71,6 +73,14 @@ class Config:
     def reals(self, key: str, default: Any = REQUIRED) -> list[float]:
         """One per block, as for `integers`."""
         return self._per_block(key, default, float, _is_real, "a finite number")
+
+    def listed(self, key: str, fewest: int, *, least: int = 0, most: int = MAX_INTEGER) -> list[int]:
+        """An array of at least `fewest` integers or flags."""
+        value, (accepts, expected) = self.raw(key), _integer_rule(least, most, (int, bool))
+        entries = value.tolist() if isinstance(value, np.ndarray) else value
+        if not isinstance(entries, list | tuple) or len(entries) < fewest or not all(map(accepts, entries)):
+            raise ModelError(f"{self.full_key(key)} is {describe(value)}; expected {fewest} or more, each {expected}")
+        return [int(entry) for entry in entries]
 
     def _scalar(self, key: str, default: Any, accepts: Callable[[Any], bool], expected: str) -> Any:
         value = self.raw(key, default)

@@ -51,7 +51,7 @@ def _describe(op: Op, k: int) -> Iterator[str]:
     if op.kind == Kind.ROUTE:
         yield f"route: k = {k} of {op.width} experts"
         groups = f", in {options['groups_used']} of {options['groups']} groups" * (options["groups"] > 1)
-        yield ("sigmoid" if options["sigmoid"] else "softmax") + ", renormalised" * options["renormalize"] + groups
+        yield options["scoring"] + ", renormalised" * options["renormalize"] + groups
     elif op.kind in (Kind.GLU, Kind.DOWN):
         verb = options["activation"] if op.kind == Kind.GLU else "down and sum"
         weighted = ", weighted" * (op.kind == (Kind.GLU if options["weights_input"] else Kind.DOWN))

@@ -1,19 +1,18 @@
-"""Recording ops. Every size that C will trust is checked here."""
+"""Recording ops other than attention. Every size that C will trust is checked here."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pymoe.files.formats import format_named
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Mixture, Value
 from pymoe.kernels._runtime import Kind
 
-Activation: TypeAlias = Literal["swiglu", "geglu", "shifted_glu", "squared_relu"]
+Activation: TypeAlias = Literal["swiglu", "clamped_glu", "geglu", "shifted_glu", "squared_relu"]
 
 
-def apply(function: Literal["silu", "gelu", "sigmoid", "softplus", "exp"], x: Value) -> Value:
+def apply(function: Literal["silu", "gelu", "sigmoid", "softplus", "exp", "root"], x: Value) -> Value:
     flat = x.heads(1) if x.contiguous else x
     return x.graph.record(Kind.APPLY, (flat,), flat.head_count, flat.width, function=function).heads(x.head_count)
 
@@ -29,10 +28,20 @@ def rms(x: Value, epsilon: float, weight: np.ndarray | None = None) -> Value:
     return x.graph.record(Kind.NORM, (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon)
 
 
+def total(x: Value) -> Value:
+    """The sum of each head."""
+    return x.graph.record(Kind.SUM, (x,), x.head_count, 1, summed=x.width)
+
+
 def centred(x: Value) -> Value:
     """Less its mean, which makes `rms` a LayerNorm."""
-    averaging = np.full((1, 1, x.size), -1 / x.size, np.float32).view(np.uint8)
-    return x + x.graph.constant(np.ones(x.size)) * matmul(Matrix("mean", format_named("F32"), averaging), x)
+    return x + x.graph.constant(np.full(x.size, -1 / x.size)) * total(x.heads(1))
+
+
+def balanced(logits: Value, rounds: int, epsilon: float) -> Value:
+    """A square of positive weights, a head for each row, whose rows and columns each sum to about 1."""
+    assert logits.head_count == logits.width
+    return logits.graph.record(Kind.BALANCE, (logits,), logits.width, logits.width, rounds=rounds, epsilon=epsilon)
 
 
 def unit_length(x: Value, epsilon: float) -> Value:
@@ -121,11 +130,16 @@ class Rope:
     adjacent: bool
     magnitude: float = 1
     shift: int = 0
+    #: It turns the last values of each head, not the first.
+    at_end: bool = False
 
-    def __call__(self, x: Value, start: int = 0) -> Value:
-        """Turn each head's values from `start` on."""
+    def shifted(self, shift: int) -> "Rope":
+        return replace(self, shift=shift)
+
+    def __call__(self, x: Value) -> Value:
         graph, pairs = x.graph, len(self.frequencies)
-        if start + 2 * pairs > x.width:
+        start = x.width - 2 * pairs if self.at_end else 0
+        if 2 * pairs > x.width:
             raise x.mismatch(f"RoPE turns {2 * pairs} values of a head of {x.width}")
         if not pairs:
             return x
@@ -140,43 +154,6 @@ class Rope:
 def tempered(x: Value, strength: float, length: int, shift: int, power: bool = False) -> Value:
     """`x` times 1 + strength * ln(1 + floor(n)), or with `power` (1 + n)^strength; n = (position + shift) / length."""
     return x * x.graph.record(Kind.TEMPERATURE, (), 1, 1, strength=strength, length=length, shift=shift, power=power)
-
-
-@dataclass(frozen=True)
-class Window:
-    """The last `size` positions, or with `chunked` those in the same chunk of that size. A size of 0 sees all."""
-
-    size: int = 0
-    chunked: bool = False
-
-    def first_seen(self, position: int) -> int:
-        if not self.size:
-            return 0
-        return position // self.size * self.size if self.chunked else max(position - self.size + 1, 0)
-
-
-EVERYTHING = Window()
-
-
-def remember(keys: Value, values: Value | int, window: Window = EVERYTHING) -> Value:
-    """Put keys and values in the cache. A number says that the values are that much of the start of each key."""
-    in_keys = isinstance(values, int)
-    width, source = (values, keys) if isinstance(values, int) else (values.width, values)
-    if source.head_count != keys.head_count or not 0 < width <= source.width:
-        raise keys.mismatch("keys and values differ in their heads")
-    options = {"kv_heads": keys.head_count, "widths": (keys.width, width), "in_keys": in_keys, "window": window}
-    return keys.graph.record(Kind.STORE, (keys, source), 1, 0, **options)
-
-
-def attend(queries: Value, cache: Value, scale: float, sinks: np.ndarray | None = None) -> Value:
-    graph, heads = queries.graph, queries.head_count
-    kv_heads, (key_width, value_width) = cache.op.options["kv_heads"], cache.op.options["widths"]
-    if heads % kv_heads or queries.width != key_width:
-        raise queries.mismatch(f"{heads} query heads of {queries.width} meet {kv_heads} key heads of {key_width}")
-    if scale <= 0:
-        queries, scale = queries * scale, 1
-    inputs = (queries, None if sinks is None else graph.constant(sinks.reshape(heads, 1)))
-    return graph.record(Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale)
 
 
 def convolve(x: Value, kernel: np.ndarray, bias: np.ndarray | None = None) -> Value:

@@ -12,7 +12,7 @@ from pymoe.graph.matrix import Matrix
 from pymoe.kernels._runtime import Kind
 
 #: Cut into items for the threads. Every other op sees one token at a time.
-WIDE_KINDS = frozenset({Kind.MATMUL, Kind.GLU, Kind.DOWN, Kind.ATTEND, Kind.CONV, Kind.SCAN})
+WIDE_KINDS = frozenset({Kind.MATMUL, Kind.GLU, Kind.DOWN, Kind.ATTEND, Kind.POOL, Kind.RANK, Kind.CONV, Kind.SCAN})
 #: These change a sequence's cache or state, so they run for every token.
 REMEMBERING_KINDS = frozenset({Kind.STORE, Kind.CONV, Kind.SCAN})
 
@@ -34,7 +34,7 @@ class Op:
     holds: Holding = "floats"
     #: The routing that picks among the matrices' slices. The output of a routed "glu" has a row for each pick.
     routing: "Op | None" = None
-    #: An op that must come first although its output is not read: the "store" before an "attend".
+    #: An op that must come first although its output is not read: the "store" of the cache that this one reads.
     after: "Op | None" = None
     layer: int | None = None
 
@@ -98,9 +98,9 @@ class Graph:
         self.names[name] = self._held(value)
 
     def constant(self, array: np.ndarray | float, dtype: type = np.float32) -> "Value":
-        """The same for every token. A matrix has a row for each head."""
+        """The same for every token. A matrix has a row for each head; widths count 32-bit words."""
         array = np.require(np.atleast_2d(array), dtype, ["C_CONTIGUOUS", "ALIGNED"])
-        return self.record(Kind.CONSTANT, (), array.shape[0], array.shape[1], array=array)
+        return self.record(Kind.CONSTANT, (), array.shape[0], array[0].nbytes // 4, array=array)
 
     def input(self, width: int, holds: Holding = "floats") -> "Value":
         return self.record(Kind.INPUT, (), 1, width, holds=holds)

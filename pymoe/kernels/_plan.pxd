@@ -4,7 +4,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 from pymoe.kernels._kernels cimport pm_kernels
 
 cdef extern from "run.h" nogil:
-    enum: PM_OPERANDS, PM_JOURNAL, PM_SPAN, PM_HEAD_LIMIT, PM_ROOM_HEAD, PM_NO_LAYER
+    enum: PM_OPERANDS, PM_JOURNAL, PM_EARLIER, PM_SPAN, PM_HEAD_LIMIT, PM_ROOM_HEAD, PM_NO_LAYER
     ctypedef struct pm_block:
         pass
     ctypedef struct pm_value:
@@ -19,6 +19,13 @@ cdef extern from "run.h" nogil:
     ctypedef struct pm_cache_shape:
         int key_width, value_width, key_type, value_type
 
+    ctypedef struct pm_embed_options:
+        int boundary
+    ctypedef struct pm_sum_options:
+        int width
+    ctypedef struct pm_balance_options:
+        int rounds
+        float epsilon
     ctypedef struct pm_norm_options:
         float divisor, epsilon
     ctypedef struct pm_join_options:
@@ -40,14 +47,17 @@ cdef extern from "run.h" nogil:
         float limit
         bint quantized, weights_input
     ctypedef struct pm_route_options:
-        int trained, groups, groups_used
-        bint sigmoid, groups_by_maximum, renormalize
+        int trained, groups, groups_used, scoring
+        bint groups_by_maximum, renormalize
         float scale
+    ctypedef struct pm_cache_place:
+        size_t offset
+        int group, window
+        bint chunked
     ctypedef struct pm_cache_options:
         pm_cache_shape shape
-        size_t offset
-        int group, kv_heads, window
-        bint chunked
+        pm_cache_place place, near
+        int kv_heads, stride, picks, run, raters
         float scale
     ctypedef struct pm_state_options:
         size_t offset, journal
@@ -62,6 +72,9 @@ cdef extern from "run.h" nogil:
         pm_value out
         size_t workspace
         pm_matrix matrices[2]
+        pm_embed_options embed
+        pm_sum_options sum
+        pm_balance_options balance
         pm_norm_options norm
         pm_join_options join
         pm_apply_options apply
@@ -81,6 +94,8 @@ cdef extern from "run.h" nogil:
         const char *state_before
         char *state_after
         int replayed, tentative
+        int32_t start
+        int32_t earlier[PM_EARLIER]
     ctypedef struct pm_step:
         int tokens, wanted_count, page_groups
         const int32_t *ids

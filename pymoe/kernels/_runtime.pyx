@@ -8,7 +8,7 @@ from pymoe.kernels._kernels cimport Kernels
 from pymoe.kernels._plan cimport *
 
 SPAN, HEAD_LIMIT, ROOM_HEAD, BLOCK_BYTES = PM_SPAN, PM_HEAD_LIMIT, PM_ROOM_HEAD, sizeof(pm_block)
-JOURNAL = PM_JOURNAL
+JOURNAL, EARLIER = PM_JOURNAL, PM_EARLIER
 
 # Python gets this as an enumeration, with the values that C gives it.
 cdef extern from "run.h":
@@ -16,17 +16,22 @@ cdef extern from "run.h":
         EMBED "PM_EMBED", NORM "PM_NORM", ADD "PM_ADD", MULTIPLY "PM_MULTIPLY", SCALE "PM_SCALE", APPLY "PM_APPLY"
         JOIN "PM_JOIN", QUANTIZE "PM_QUANTIZE", ANGLES "PM_ANGLES", ROPE "PM_ROPE", TEMPERATURE "PM_TEMPERATURE"
         ROUTE "PM_ROUTE", STORE "PM_STORE", MATMUL "PM_MATMUL", GLU "PM_GLU", DOWN "PM_DOWN", ATTEND "PM_ATTEND"
+        SUM "PM_SUM", BALANCE "PM_BALANCE", POOL "PM_POOL", RANK "PM_RANK"
         CONV "PM_CONV", SCAN "PM_SCAN", CONSTANT "PM_GIVEN", INPUT "PM_INPUT"
 
 cdef extern from "run.h":
     enum:
-        PM_CONSTANT, PM_ARENA, PM_LOCAL, PM_OUTPUT, PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP
+        PM_CONSTANT, PM_ARENA, PM_LOCAL, PM_OUTPUT, PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP, PM_ROOT
+        PM_CLAMPED_GLU, PM_BY_SOFTMAX, PM_BY_SIGMOID, PM_BY_SQRT_SOFTPLUS
         PM_SWIGLU, PM_GEGLU, PM_SHIFTED_GLU, PM_SQUARED_RELU, PM_CACHE_I16, PM_CACHE_F16, PM_CACHE_Q8_0, PM_CACHE_KEYS
 
 cdef dict SPACES = {"constant": PM_CONSTANT, "arena": PM_ARENA, "local": PM_LOCAL, "output": PM_OUTPUT}
-cdef dict FUNCTIONS = {"silu": PM_SILU, "gelu": PM_GELU, "sigmoid": PM_SIGMOID, "softplus": PM_SOFTPLUS, "exp": PM_EXP}
+cdef dict FUNCTIONS = {
+    "silu": PM_SILU, "gelu": PM_GELU, "sigmoid": PM_SIGMOID, "softplus": PM_SOFTPLUS, "exp": PM_EXP, "root": PM_ROOT}
+cdef dict SCORINGS = {"softmax": PM_BY_SOFTMAX, "sigmoid": PM_BY_SIGMOID, "sqrt_softplus": PM_BY_SQRT_SOFTPLUS}
 cdef dict ACTIVATIONS = {
-    "swiglu": PM_SWIGLU, "geglu": PM_GEGLU, "shifted_glu": PM_SHIFTED_GLU, "squared_relu": PM_SQUARED_RELU}
+    "swiglu": PM_SWIGLU, "geglu": PM_GEGLU, "shifted_glu": PM_SHIFTED_GLU, "squared_relu": PM_SQUARED_RELU,
+    "clamped_glu": PM_CLAMPED_GLU}
 cdef dict CACHE_TYPES = {"i16": PM_CACHE_I16, "f16": PM_CACHE_F16, "q8_0": PM_CACHE_Q8_0, "keys": PM_CACHE_KEYS}
 
 
@@ -64,7 +69,13 @@ cdef class Op:
         for index, (slices, scales, bias, stride, format, count, rows, columns) in enumerate(matrices[:2]):
             self.op.matrices[index] = pm_matrix(
                 <const uint8_t *const *>slices, <float *>scales, <float *>bias, stride, format, count, rows, columns)
-        if kind == NORM:
+        if kind == EMBED:
+            self.op.embed.boundary = options.get("boundary", 0)
+        elif kind == SUM:
+            self.op.sum.width = options["summed"]
+        elif kind == BALANCE:
+            self.op.balance = options
+        elif kind == NORM:
             self.op.norm = options
         elif kind == JOIN:
             self.op.join.first_width = options["first_width"]
@@ -79,8 +90,8 @@ cdef class Op:
         elif kind in (GLU, DOWN):
             self.op.expert = {**options, "activation": ACTIVATIONS[options["activation"]]}
         elif kind == ROUTE:
-            self.op.route = options
-        elif kind in (STORE, ATTEND):
+            self.op.route = {**options, "scoring": SCORINGS[options["scoring"]]}
+        elif kind in (STORE, ATTEND, POOL, RANK):
             self.op.cache = {**options, "shape": cache_shape(options["shape"])}
         elif kind in (CONV, SCAN):
             self.op.state = options
@@ -110,6 +121,7 @@ cdef class Step:
     def __cinit__(self, runs, int page_groups, uintptr_t output, uintptr_t forced):
         cdef int tokens = 0, token = 0, owner, start, wanted, count, index
         cdef uintptr_t policies, pages, before, after
+        cdef pm_sequence *sequence
         for run in runs:
             tokens += len(run[0])
         self.numbers = <int32_t *>allocate(COLUMNS * <size_t>tokens, sizeof(int32_t))
@@ -120,9 +132,13 @@ cdef class Step:
         self.step = pm_step(tokens, 0, page_groups, column[ID], column[POSITION], column[OWNER], column[EVERYONE],
                             column[WANTED], column[OUTPUT_ROW], self.sequences, <int32_t *>forced, <float *>output,
                             False)
-        for owner, (ids, start, wanted, policies, pages, before, after, replayed, tentative) in enumerate(runs):
-            self.sequences[owner] = pm_sequence(
-                <pm_policy *>policies, <uint8_t *const *>pages, <char *>before, <char *>after, replayed, tentative)
+        for owner, (ids, start, wanted, policies, pages, before, after, replayed, tentative, earlier) in enumerate(runs):
+            sequence = self.sequences + owner
+            sequence.policies, sequence.pages = <pm_policy *>policies, <uint8_t *const *>pages
+            sequence.state_before, sequence.state_after = <char *>before, <char *>after
+            sequence.replayed, sequence.tentative, sequence.start = replayed, tentative, start
+            for index in range(min(len(earlier), PM_EARLIER)):
+                sequence.earlier[index] = earlier[-1 - index]
             count = len(ids)
             for index in range(count):
                 column[ID][token], column[POSITION][token], column[OWNER][token] = ids[index], start + index, owner

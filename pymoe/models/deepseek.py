@@ -27,7 +27,7 @@ def _block(layer: Layer, h: Value) -> Value:
     x = layer.norm("ffn_norm", h)
     if layer.index < layer.config.integer("leading_dense_block_count", 0):
         return (h + dense(layer, x)).named("out")
-    router = Router.from_keys(layer.config, sigmoid="exp_probs_b.bias" in layer)
+    router = Router.from_keys(layer.config, "sigmoid" if "exp_probs_b.bias" in layer else "softmax")
     return (h + (routed(layer, x, router) + shared(layer, x))).named("out")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from pymoe.checkpoints.names import Keys, Names
 from pymoe.checkpoints.settings import Settings
+from pymoe.checkpoints.weight import Weight
 from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Layer, Network
 
@@ -27,6 +28,10 @@ class Family:
     rename: Callable[[str, Settings], str] = lambda name, settings: name
     #: A draft head's block and last norm, for families whose files may end in one.
     draft_block: Callable[[Layer, Value], Value] | None = None
+    #: Whether the head takes the model's state from before the final norm.
+    drafts_before_norm: bool = False
+    #: Changes a checkpoint's tensors where `tensors` cannot, and returns the settings with what it found in them.
+    regroup: Callable[[dict[str, Weight], Settings], Settings] = lambda weights, settings: settings
     #: Divisors of the rotation's frequencies, where the settings call for them.
     rope_divisors: Callable[[Settings], np.ndarray | None] = lambda settings: None
     #: Tokens by role (such as `eot`) that the tokenizer's own files do not name.

@@ -7,7 +7,8 @@ import numpy as np
 from pymoe.checkpoints.names import DECODER, SANDWICH_NORMS, Keys, Names, decoder_keys, sliding_layers
 from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
-from pymoe.graph.functions import EVERYTHING, Rope, apply, attend, join, remember, rms
+from pymoe.graph.attention import EVERYTHING, attend, remember
+from pymoe.graph.functions import Rope, apply, join, rms
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import merge, projections, sliding

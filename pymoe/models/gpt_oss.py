@@ -3,7 +3,7 @@
 from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, sliding_layers
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight
-from pymoe.graph.functions import EVERYTHING
+from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention, sliding
 from pymoe.models.blocks.experts import routed

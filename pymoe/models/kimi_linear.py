@@ -21,17 +21,18 @@ def kimi_linear(net: Network) -> Value:
     h, router = net.embed(), replace(Router.from_keys(net.config), renormalize=True)
     for layer in net.layers():
         x = layer.norm("attn_norm", h)
-        h = h + merge(layer, latent_attention(layer, x, rotates=False) if layer.kv_heads else _delta_net(layer, x))
+        h = h + merge(layer, latent_attention(layer, x, rotates=False) if layer.kv_heads else delta_net(layer, x))
         h = (h + feed_forward(layer, layer.norm("ffn_norm", h), router)).named("out")
     return net.logits(h)
 
 
-def _delta_net(layer: Layer, x: Value) -> Value:
+def delta_net(layer: Layer, x: Value) -> Value:
     q, k, v = convolved_heads(layer, x)
     heads, size = layer.heads, v.size
     rate, gate = (layer.linear(f"ssm_{name}_b", layer.linear(f"ssm_{name}_a", x), size) for name in "fg")
-    rate = apply("softplus", rate + layer.vector("ssm_dt.bias", size)).heads(heads)
-    decay = apply("exp", rate * layer.vector("ssm_a", heads)[:, None])
+    rate, speed = (rate + layer.vector("ssm_dt.bias", size)).heads(heads), layer.vector("ssm_a", heads)[:, None]
+    bound = layer.config.real("kda.gate_lower_bound", 0)
+    decay = apply("exp", apply("sigmoid", rate * -speed) * bound if bound else apply("softplus", rate) * speed)
     y = delta_rule(q, k, v, decay, apply("sigmoid", layer.linear("ssm_beta", x, heads)))
     return layer.norm("ssm_norm", y) * apply("sigmoid", gate)
 

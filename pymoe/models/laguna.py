@@ -2,7 +2,8 @@
 
 from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys
 from pymoe.checkpoints.settings import Settings
-from pymoe.graph.functions import EVERYTHING, apply
+from pymoe.graph.attention import EVERYTHING
+from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import merge, mix, normalized, project, sliding
 from pymoe.models.blocks.experts import Router, feed_forward

@@ -18,7 +18,7 @@ def lfm2(net: Network) -> Value:
     for layer in net.layers():
         x = layer.norm("attn_norm", h)
         h = h + (attention(layer, x, rotary(layer, adjacent=False)) if layer.kv_heads else _convolution(layer, x))
-        h = (h + feed_forward(layer, layer.norm("ffn_norm", h), Router(sigmoid=True))).named("out")
+        h = (h + feed_forward(layer, layer.norm("ffn_norm", h), Router("sigmoid"))).named("out")
     return matmul(net.head, net.norm("token_embd_norm.weight", h).named("output_norm"))
 
 

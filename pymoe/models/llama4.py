@@ -2,7 +2,8 @@
 
 from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, first_half, second_half, with_defaults
 from pymoe.checkpoints.settings import Settings
-from pymoe.graph.functions import Window, rms, tempered
+from pymoe.graph.attention import Window
+from pymoe.graph.functions import rms, tempered
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import merge, mix, project
 from pymoe.models.blocks.experts import Router, dense, routed, shared
@@ -15,7 +16,7 @@ from pymoe.models.llama import llama3_divisors
 CHUNK, TEMPERATURE = 8192, 0.1
 MAVERICK_EXPERTS = 128
 
-ROUTER = Router(sigmoid=True, renormalize=False, weights_input=True)
+ROUTER = Router("sigmoid", renormalize=False, weights_input=True)
 
 
 def llama4(net: Network) -> Value:

@@ -2,7 +2,7 @@
 
 from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
-from pymoe.graph.functions import EVERYTHING
+from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention, sliding
 from pymoe.models.blocks.experts import Router, feed_forward
@@ -12,7 +12,7 @@ from pymoe.models.family import Family
 
 
 def mimo2(net: Network) -> Value:
-    router = Router(sigmoid=True, scale=net.config.real("expert_weights_scale", 1) or 1)
+    router = Router("sigmoid", scale=net.config.real("expert_weights_scale", 1) or 1)
     h, value_scale = net.embed(), net.config.real("attention.value_scale", 1) or 1
     for layer in net.layers():
         rope, window = (

@@ -22,5 +22,5 @@ def keys(s: Settings) -> Keys:
     return keys | ({"rope.dimension_count": s.count("rotary_dim")} if "rotary_dim" in s else {})
 
 
-FORWARD = partial(olmoe, router=Router(sigmoid=True))
+FORWARD = partial(olmoe, router=Router("sigmoid"))
 FAMILIES = [Family("minimax-m2", FORWARD, ("MiniMaxM2ForCausalLM",), keys, TENSORS, splitting_rule="minimax-m2")]

@@ -1,13 +1,16 @@
 """Qwen3.5, with experts or without: gated delta nets, with a gated attention layer every few."""
 
 import re
+from functools import reduce
+from typing import Literal
 
 import numpy as np
 
 from pymoe.checkpoints.names import DECODER, Keys, Names, with_defaults
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight
-from pymoe.graph.functions import apply
+from pymoe.graph.attention import Picks
+from pymoe.graph.functions import apply, join
 from pymoe.graph.values import Value
 from pymoe.models import qwen
 from pymoe.models.blocks.attention import linears, merge, mix, normalized, project
@@ -19,16 +22,19 @@ from pymoe.models.family import Family
 
 
 def qwen35(net: Network) -> Value:
-    interval = net.config.integer("full_attention_interval", 4, least=1)
     h = net.embed()
     for layer in net.layers():
-        recurrent = layer.integer("attention.recurrent_layers", (layer.index + 1) % interval)
-        h = _block(layer, h, bool(recurrent))
+        h = _block(layer, h, is_recurrent(layer))
     return net.logits(h)
 
 
-def _block(layer: Layer, h: Value, is_recurrent: bool = False) -> Value:
-    h = h + (_delta_net if is_recurrent else _attention)(layer, layer.norm("attn_norm", h))
+def is_recurrent(layer: Layer) -> bool:
+    interval = layer.config.integer("full_attention_interval", 4, least=1)
+    return bool(layer.integer("attention.recurrent_layers", (layer.index + 1) % interval))
+
+
+def _block(layer: Layer, h: Value, recurs: bool = False) -> Value:
+    h = h + (delta_net if recurs else attention)(layer, layer.norm("attn_norm", h))
     x = layer.norm("post_attention_norm", h)
     return (h + feed_forward(layer, x)).named("out")
 
@@ -37,19 +43,27 @@ def draft_block(layer: Layer, h: Value) -> Value:
     return layer.draft_norm(_block(layer, h))
 
 
-def _attention(layer: Layer, x: Value) -> Value:
+def attention(layer: Layer, x: Value, picks: Picks | None = None) -> Value:
     rope, width = rotary(layer, adjacent=False), layer.head_width
     q_and_gate, k, v = project(layer, x, query_width=2 * width)
     q, gate = q_and_gate.split(width, width)
     q, k = normalized(layer, q, k)
-    return merge(layer, mix(layer, rope(q), rope(k), v) * apply("sigmoid", gate))
+    return merge(layer, mix(layer, rope(q), rope(k), v, picks=picks) * apply("sigmoid", gate))
 
 
-def _delta_net(layer: Layer, x: Value) -> Value:
+def delta_net(layer: Layer, x: Value, gating: Literal["silu", "sigmoid"] = "silu") -> Value:
     keys = ("group_count", "time_step_rank", "state_size", "inner_size")
     key_heads, heads, state, inner = (layer.config.integer(f"ssm.{key}", least=1) for key in keys)
     widths = key_heads * state, key_heads * state, inner
-    mixed, gate = linears(layer, "attn_qkv_gate", {"attn_qkv": sum(widths), "attn_gate": inner}, x)
+    if "ssm_in" in layer:  # early files of Qwen3-Next: each key head's query, key, values and gates
+        parts = (
+            layer.linear("ssm_in", x, sum(widths) + inner)
+            .heads(key_heads)
+            .split(state, state, *[inner // key_heads] * 2)
+        )
+        mixed, gate = reduce(join, (part.heads(1) for part in parts[:3])), parts[3].heads(1)
+    else:
+        mixed, gate = linears(layer, "attn_qkv_gate", {"attn_qkv": sum(widths), "attn_gate": inner}, x)
     q, k, v = convolved(layer, "ssm_conv1d", mixed).split(*widths)
     if is_grouped := "ssm_ba" in layer:  # Qwen3-Next's, by key head
         beta, alpha = (
@@ -62,7 +76,7 @@ def _delta_net(layer: Layer, x: Value) -> Value:
     y = delta_rule(
         q.heads(key_heads), k.heads(key_heads), v.heads(heads), decay, apply("sigmoid", beta), not is_grouped
     )
-    return layer.linear("ssm_out", layer.norm("ssm_norm", y) * apply("silu", gate), x.size)
+    return layer.linear("ssm_out", layer.norm("ssm_norm", y) * apply(gating, gate), x.size)
 
 
 NORMS = {
@@ -121,13 +135,14 @@ def draft_after_layers(name: str, s: Settings) -> str:
     return f"layers.{s.layers}.{name}" if name.startswith("mtp.") else name
 
 
+_KINDS = "linear_attention", "full_attention", "indexed_attention"
+
+
 def keys(s: Settings) -> Keys:
     s.expect(attn_output_gate=True, linear_value_head_dim=s.count("linear_key_head_dim"))
     interval = s.count("full_attention_interval", default=4, least=1)
     if "layer_types" in s:
-        recurrent = [
-            kind != "full_attention" for kind in s.per_layer("layer_types", "linear_attention", "full_attention")
-        ]
+        recurrent = [kind == _KINDS[0] for kind in s.per_layer("layer_types", *_KINDS)]
     else:
         recurrent = [(layer + 1) % interval != 0 for layer in range(s.layers)]
     return qwen.keys(s, renormalises=True) | {

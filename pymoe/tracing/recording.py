@@ -76,8 +76,8 @@ def _scores(mixture: Mixture, logits: np.ndarray, banned: Sequence[int]) -> np.n
     allowed = logits.astype(np.float64)
     allowed[:, list(banned)] = -np.inf
     with np.errstate(all="ignore"):  # a layer that runs no expert may have banned them all
-        if mixture.route.options["sigmoid"]:
-            return 1 / (1 + np.exp(-allowed))
+        if (scoring := mixture.route.options["scoring"]) != "softmax":
+            return 1 / (1 + np.exp(-allowed)) if scoring == "sigmoid" else np.sqrt(np.logaddexp(0, allowed))
         powers = np.exp(allowed - allowed.max(axis=1, keepdims=True))
         return np.nan_to_num(powers / powers.sum(axis=1, keepdims=True))
 

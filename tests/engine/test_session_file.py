@@ -2,7 +2,7 @@ import hashlib
 
 import numpy as np
 import pytest
-from golden_models import CASES, model_path
+from golden_models import CASES, SPARSE, model_path
 
 import pymoe
 from pymoe.engine.session_file import MAGIC
@@ -22,10 +22,10 @@ def saved(model, path, ids=IDS[:5], **options):
     return session
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES + SPARSE)
 def test_a_restored_session_goes_on_with_the_same_bits(case, tmp_path):
     model = load(case)
-    for length in (0, 256, 277):
+    for length in (0, 3, 256, 277):
         session = saved(model, tmp_path / "s", IDS[:length])
         restored = load(case).load_session(tmp_path / "s")
         assert restored.tokens == IDS[:length]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from golden_models import KINDS, model_path
+from golden_models import KINDS, SPARSE, model_path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_models import MODELS
@@ -34,7 +34,7 @@ def check_steps(model, start, steps):
         assert context.tokens == kept
 
 
-@pytest.mark.parametrize("case", KINDS)
+@pytest.mark.parametrize("case", KINDS + SPARSE)
 @settings(max_examples=8)
 @given(st.sampled_from([1, PAGE_POSITIONS - 9, PAGE_POSITIONS]), STEPS)
 def test_what_is_taken_back_leaves_no_trace_and_copies_no_page(case, start, steps):
@@ -47,7 +47,7 @@ def test_journals_at_odd_sizes(isa, name, tmp_path):
     check_steps(pymoe.load(MODELS[name].write(tmp_path / "m.gguf"), threads=2), 3, steps)
 
 
-@pytest.mark.parametrize("case", KINDS)
+@pytest.mark.parametrize("case", KINDS + SPARSE)
 def test_a_fork_keeps_what_its_parent_takes_back(case):
     model, ids = pymoe.load(model_path(case), threads=1), list(range(20, 40))
     runner = model._engine().runner

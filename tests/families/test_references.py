@@ -22,16 +22,27 @@ def expected(case):
         return arrays["tokens"].tolist(), arrays["logits"]
 
 
+def check(path, case, folder):
+    """DeepSeek V4's experts are MXFP4, so their activations are rounded, and a few picks change. As floats, none do."""
+    ids, wanted = expected(case)
+    if case == "deepseek4":
+        by_token = np.abs(pymoe.load(path).logits(ids) - wanted).max(1) / wanted.std()
+        assert np.quantile(by_token, 0.95) <= 0.1
+        convert(path, path := folder / "floats.gguf", "F32")
+    assert distance(pymoe.load(path).logits(ids), wanted) <= THRESHOLD
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_logits_match_in_a_batch_and_token_by_token(isa, case):
-    model, (ids, wanted) = pymoe.load(HERE / case / "model.gguf", threads=2), expected(case)
+def test_logits_match_in_a_batch_and_token_by_token(isa, case, tmp_path):
+    model, ids = pymoe.load(HERE / case / "model.gguf", threads=2), expected(case)[0]
     whole, session = model.logits(ids), model.session()
-    assert distance(whole, wanted) <= THRESHOLD
+    check(HERE / case / "model.gguf", case, tmp_path)
     assert np.array_equal([session.eval([id]) for id in ids], whole)
-    session.rewind(40)
-    assert np.array_equal(session.eval(ids[40:]), whole[-1])
-    if any(model.schedule):
-        assert {picks.shape[1] for picks in model.trace(ids, expert_layers=1).experts.values()} == {1}
+    session.rewind(len(ids) - 8)
+    assert np.array_equal(session.eval(ids[-8:]), whole[-1])
+    if any(model.schedule):  # no schedule can change the first layer of DeepSeek V4
+        experts = model.trace(ids, expert_layers="1-2:1" if case == "deepseek4" else 1).experts
+        assert {picks.shape[1] for layer, picks in experts.items() if layer or case != "deepseek4"} == {1}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -39,7 +50,10 @@ def test_our_conversion_has_the_same_tensors_and_logits(case, tmp_path):
     convert(unpack_checkpoint(f"../families/{case}", tmp_path), tmp_path / "out.gguf", "BF16")
     ours, theirs = (ModelFile(path) for path in (tmp_path / "out.gguf", HERE / case / "model.gguf"))
     shapes = [{name: tensor.shape for name, tensor in file.tensors.items()} for file in (ours, theirs)]
-    assert shapes[0] == shapes[1] or case == "qwen35"  # there the converter fuses two pairs that we keep apart
+    assert shapes[0] == shapes[1] or case in (
+        "qwen35",
+        "qwen4exp",
+    )  # there the converter fuses pairs that we keep apart
     # The converter also counts draft blocks that a checkpoint lacks, and gives Kimi a value length that nothing reads.
     prefix, layers = theirs.metadata["general.architecture"] + ".", Config(theirs.metadata).layer_count
     for key in (
@@ -51,5 +65,4 @@ def test_our_conversion_has_the_same_tensors_and_logits(case, tmp_path):
         assert np.array_equal(
             ours.metadata.get(key), value[:layers] if case == "mimo2" and np.ndim(value) else value
         ), key
-    ids, wanted = expected(case)
-    assert distance(pymoe.load(ours.path).logits(ids), wanted) <= THRESHOLD
+    check(ours.path, case, tmp_path)

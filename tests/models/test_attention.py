@@ -13,7 +13,7 @@ from pymoe.engine.runner import Runner
 from pymoe.engine.step import ExpertPlacement
 from pymoe.engine.threads import workers
 from pymoe.files.formats import format_named
-from pymoe.graph.functions import Window, attend, remember
+from pymoe.graph.attention import Window, attend, remember
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
 from pymoe.kernels._runtime import Kind
@@ -55,17 +55,18 @@ def case(request):
 
     graph = Graph()
 
-    def looked_up(array):
-        """Token t gives row t."""
-        table = Matrix("table", format_named("F32"), array.reshape(1, TOKENS, -1).view(np.uint8))
-        return graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,)).heads(array.shape[1])
-
-    cache = remember(looked_up(k), value_width if in_keys else looked_up(v), window)
-    answers = attend(looked_up(q), cache, key_width**-0.5, sinks)
+    cache = remember(looked_up(graph, k), value_width if in_keys else looked_up(graph, v), window)
+    answers = attend(looked_up(graph, q), cache, key_width**-0.5, sinks)
     keys = as_stored(k, "f16" if in_keys and types[0] == "i16" else types[0])
     values = keys[..., :value_width] if in_keys else as_stored(v, types[1])
     mask = {"chunk" if window.chunked else "window": window.size}
     return answers, types, reference.attend(q.astype(np.float64), keys, values, sinks=sinks, **mask).reshape(TOKENS, -1)
+
+
+def looked_up(graph, array):
+    """Token t gives row t."""
+    table = Matrix("table", format_named("F32"), array.reshape(1, len(array), -1).view(np.uint8))
+    return graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,)).heads(array.shape[1])
 
 
 def runner_for(answers, types, threads):

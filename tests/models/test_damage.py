@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
-from golden_models import CASES, model_path
+from golden_models import CASES, SPARSE, model_path
 from small_models import MODELS, pending
 
 import pymoe
@@ -84,7 +84,7 @@ def is_refused(path):
 @pytest.mark.parametrize("damage", [damage_keys, damage_tensor, damage_header])
 def test_random_damage(damage, tmp_path):
     """Set PYMOE_FUZZ_SEEDS to try more."""
-    paths = [model_path(case) for case in CASES] + [MODELS["bailingmoe3"].write(tmp_path / "bailing.gguf")]
+    paths = [model_path(case) for case in CASES + SPARSE] + [MODELS["bailingmoe3"].write(tmp_path / "bailing.gguf")]
     files, refused = [ModelFile(path) for path in paths], []
     for seed in range(int(os.environ.get("PYMOE_FUZZ_SEEDS", 60))):
         print("seed", seed)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import test_attention
 import test_reference
+import test_references
 from emulation import NEON_CPUS, Guest
 from golden_models import CASES, distance, expected, model_path, threshold
 from test_attention import case  # noqa: F401
@@ -22,6 +23,7 @@ from test_products import (  # noqa: F401
     test_products_match_float64_and_do_not_depend_on_the_batch,
 )
 from test_reference import quantised  # noqa: F401
+from test_sparse import test_pools  # noqa: F401
 from toolchains import build_guest, need
 
 import pymoe
@@ -63,6 +65,11 @@ def test_golden_models_match_whole_and_in_pieces(isa, name):
     assert distance(whole, wanted["logits"]) <= threshold(name)
     assert np.array_equal(session.eval(wanted["tokens"][:5]), whole[4])
     assert np.array_equal(session.eval(wanted["tokens"][5:6]), whole[5])
+
+
+@pytest.mark.parametrize("name", test_references.CASES)
+def test_further_families_match(isa, name, tmp_path):
+    test_references.check(test_references.HERE / name / "model.gguf", name, tmp_path)
 
 
 @pytest.mark.parametrize("case", ATTENTION, ids=[shape for shape, _ in ATTENTION], indirect=True)

@@ -16,7 +16,7 @@ def route(mixture, logits, schedule, position):
     """One token's experts and weights."""
     layer, options, bias = mixture.layer, mixture.route.options, mixture.route.inputs[1]
     logits = logits.astype(float)
-    scores = 1 / (1 + np.exp(-logits)) if options["sigmoid"] else np.exp(logits) / np.exp(logits).sum()
+    scores = 1 / (1 + np.exp(-logits)) if options["scoring"] == "sigmoid" else np.exp(logits) / np.exp(logits).sum()
     ranks = scores + (0 if bias is None else bias.op.options["array"][0])
     groups = np.sort(ranks.reshape(options["groups"], -1))
     worth = groups[:, -1] if options["groups_by_maximum"] else groups[:, -2:].sum(1)

@@ -8,7 +8,9 @@ import numpy as np
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(folder.name for folder in GOLDEN.iterdir() if (folder / "model.gguf").exists())
 MOE_CASES = [case for case in CASES if case not in ("llama", "gemma4-dense")]
-#: One for each kind of cache: full attention, sliding windows, chunks, latent attention, the delta rule and Mamba.
+#: Those with an index, pooled caches or hashed n-grams.
+SPARSE = [f"../families/{case}" for case in ("glm-dsa", "glm5-next", "deepseek4", "qwen4exp")]
+#: One for each other kind of cache: full attention, windows, chunks, latent attention, the delta rule and Mamba.
 KINDS = ["qwen3moe", "gemma4-moe", "llama4", "deepseek3", "qwen35moe", "nemotron-puzzle"]
 THRESHOLD = 0.02
 

@@ -1,12 +1,13 @@
 """Attention with a key and a value for each group of heads."""
 
 from pymoe.errors import ModelError
-from pymoe.graph.functions import EVERYTHING, Rope, Window, attend, matmul, remember
+from pymoe.graph.attention import EVERYTHING, Picks, Window, attend, remember
+from pymoe.graph.functions import Rope, matmul
 from pymoe.graph.values import Value
-from pymoe.models.blocks.network import Layer
+from pymoe.models.blocks.network import Layer, Tensors
 
 
-def linears(layer: Layer, fused: str, rows: dict[str, int], x: Value, wanted: int | None = None) -> list[Value]:
+def linears(layer: Tensors, fused: str, rows: dict[str, int], x: Value, wanted: int | None = None) -> list[Value]:
     """The first `wanted` of some products, from a matrix each or from a fused one."""
     if fused in layer:
         matrices = layer.fused(fused, rows, x.size)[:wanted]
@@ -33,10 +34,19 @@ def normalized(layer: Layer, q: Value, k: Value) -> tuple[Value, Value]:
     return layer.norm("attn_q_norm", q), layer.norm("attn_k_norm", k)
 
 
-def mix(layer: Layer, q: Value, k: Value, v: Value, window: Window = EVERYTHING, scale: float = 0) -> Value:
+def mix(
+    layer: Layer,
+    q: Value,
+    k: Value,
+    v: Value,
+    window: Window = EVERYTHING,
+    scale: float = 0,
+    picks: Picks | None = None,
+) -> Value:
     """Each head's weighted values. The scale is 1 / sqrt(head width) unless given."""
     sinks = layer.optional("attn_sinks", q.head_count)
-    return attend(q, remember(k, v, window), scale or q.width**-0.5, sinks).named("attn_heads")
+    cache = remember(k, v, window, "gather" if picks else "attend")
+    return attend(q, cache, scale or q.width**-0.5, sinks, picks).named("attn_heads")
 
 
 def merge(layer: Layer, heads: Value) -> Value:

@@ -1,6 +1,7 @@
 """Feed-forward networks: dense, shared and routed."""
 
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -13,13 +14,16 @@ from pymoe.kernels._runtime import Kind
 from pymoe.models.blocks.network import Layer
 
 MAX_EXPERTS = 1 << 16
+Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrt_softplus"]
+#: By `expert_gating_func`. The third is a softmax after selection.
+_SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 3: "softmax", 4: "sqrt_softplus"}
 
 
 @dataclass(frozen=True)
 class Router:
     """How a family turns a router's logits into experts and weights."""
 
-    sigmoid: bool = False
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     scale: float = 1
     groups: int = 1
@@ -28,12 +32,12 @@ class Router:
     weights_input: bool = False
 
     @classmethod
-    def from_keys(cls, config: Config, sigmoid: bool = True) -> "Router":
-        """For the families whose files decide. `sigmoid` holds where they name no function."""
-        function = config.integer("expert_gating_func", 0, most=3)  # 1 softmax, 2 sigmoid, 3 softmax after selection
+    def from_keys(cls, config: Config, usual: Scoring = "sigmoid") -> "Router":
+        """For the families whose files decide. `usual` holds where they name no function."""
+        function = config.integer("expert_gating_func", 0, most=len(_SCORINGS))
         groups = config.integer("expert_group_count", 1) or 1
         return cls(
-            sigmoid=function == 2 if function else sigmoid,
+            scoring=_SCORINGS.get(function, usual),
             renormalize=config.flag("expert_weights_norm", False) or function == 3,
             scale=config.real("expert_weights_scale", 1) or 1,
             groups=groups,
@@ -44,16 +48,19 @@ class Router:
 SOFTMAX = Router()
 
 
-def feed_forward(layer: Layer, x: Value, router: Router = SOFTMAX) -> Value:
+def feed_forward(layer: Layer, x: Value, router: Router = SOFTMAX, activation: Activation = "swiglu") -> Value:
     """Whichever the layer has: a dense network, or routed experts with or without a shared one."""
+    limit = layer.config.reals("swiglu_clamp_exp", 0)[layer.index]
+    shared_limit = layer.config.reals("swiglu_clamp_shexp", limit if activation == "clamped_glu" else 0)[layer.index]
     if "ffn_gate_inp" not in layer:
-        return dense(layer, x)
-    return routed(layer, x, router) + shared(layer, x) if "ffn_down_shexp" in layer else routed(layer, x, router)
+        return dense(layer, x, activation, shared_limit)
+    y = routed(layer, x, router, activation, limit)
+    return y + shared(layer, x, activation, shared_limit) if "ffn_down_shexp" in layer else y
 
 
-def dense(layer: Layer, x: Value, activation: Activation = "swiglu") -> Value:
+def dense(layer: Layer, x: Value, activation: Activation = "swiglu", limit: float = 0) -> Value:
     width = layer.integer("feed_forward_length", 0) or None
-    return _network(layer, "", x.size, width, 1, activation)(x).named("ffn_down")
+    return replace(_network(layer, "", x.size, width, 1, activation), limit=limit)(x).named("ffn_down")
 
 
 def shared(layer: Layer, x: Value, activation: Activation = "swiglu", limit: float = 0) -> Value:
@@ -99,8 +106,8 @@ def routed(
         trained=count or min(max(*layer.network.per_block("expert_used_count"), 1), limit_count),
         groups=router.groups,
         groups_used=router.groups_used,
-        sigmoid=router.sigmoid,
-        groups_by_maximum=not router.sigmoid,
+        scoring=router.scoring,
+        groups_by_maximum=router.scoring == "softmax",
         renormalize=router.renormalize,
         scale=router.scale,
     )

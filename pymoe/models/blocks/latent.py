@@ -1,13 +1,16 @@
 """Latent attention, absorbed: all heads share one cached key, whose start is also the value."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from pymoe.errors import ModelError
 from pymoe.files.formats import format_named
-from pymoe.graph.functions import Rope, attend, join, matmul, remember, tempered
+from pymoe.graph.attention import Picks, attend, remember
+from pymoe.graph.functions import Rope, join, matmul, tempered
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Value
 from pymoe.kernels.isa import dequantize
@@ -15,11 +18,25 @@ from pymoe.models.blocks.network import Layer
 from pymoe.models.blocks.rotary import rotary, scaling_factor
 
 
-def latent_attention(layer: Layer, x: Value, adjacent: bool = True, rotates: bool = True) -> Value:
+def narrow_queries(layer: Layer, x: Value) -> Value:
+    return layer.norm("attn_q_a_norm", layer.linear("attn_q_a", x))
+
+
+def latent_attention(
+    layer: Layer,
+    x: Value,
+    adjacent: bool = True,
+    rotates: bool = True,
+    narrow: Value | None = None,
+    picks: Picks | None = None,
+) -> Value:
     """The heads' outputs, before `attn_output`."""
     config, heads = layer.config, layer.heads
     suffix = "_mla" if "attention.key_length_mla" in config else ""
-    rank, turned = config.integer("attention.kv_lora_rank", least=1), config.integer("rope.dimension_count", least=1)
+    rank, turned = (
+        config.integer("attention.kv_lora_rank", least=1),
+        config.integer("rope.dimension_count", least=int(rotates)),
+    )
     query_width = config.integer(f"attention.key_length{suffix}", least=turned + 1)
     value_width = config.integer(f"attention.value_length{suffix}", least=1)
     to_latent, from_latent = _expansions(layer, rank, query_width - turned, value_width)
@@ -31,17 +48,24 @@ def latent_attention(layer: Layer, x: Value, adjacent: bool = True, rotates: boo
         scale *= (1 + multiplier * math.log(max(scaling_factor(config), 1))) ** 2
 
     if "attn_q_a" in layer:
-        q = layer.linear("attn_q_b", layer.norm("attn_q_a_norm", layer.linear("attn_q_a", x)), heads * query_width)
+        q = layer.linear("attn_q_b", narrow or narrow_queries(layer, x), heads * query_width)
     else:
         q = layer.linear("attn_q", x, heads * query_width)
-    q_plain, q_turned = q.heads(heads).split(query_width - turned, turned)
-    queries = join(matmul(to_latent, q_plain), rope(q_turned))
+
+    def by_parts(whole: Value, change: Callable[[Value], Value]) -> Value:
+        """The end of each head is rotated, and the rest changed."""
+        if not turned:
+            return change(whole)
+        plain, end = whole.split(whole.width - turned, turned)
+        return join(change(plain), rope(end))
+
+    queries = by_parts(q.heads(heads), partial(matmul, to_latent))
     if strength := config.real("attention.temperature_scale", 0):
         queries = tempered(queries, strength, config.integer("attention.temperature_length", least=1), shift=0)
 
-    latent, k_turned = layer.linear("attn_kv_a_mqa", x, rank + turned).split(rank, turned)
-    cache = remember(join(layer.norm("attn_kv_a_norm", latent), rope(k_turned)), rank)
-    return matmul(from_latent, attend(queries, cache, scale)).named("attn_heads")
+    keys = by_parts(layer.linear("attn_kv_a_mqa", x, rank + turned), partial(layer.norm, "attn_kv_a_norm"))
+    cache = remember(keys, rank, reader="gather" if picks else "attend")
+    return matmul(from_latent, attend(queries, cache, scale, picks=picks)).named("attn_heads")
 
 
 def _expansions(layer: Layer, rank: int, plain_width: int, value_width: int) -> tuple[Matrix, Matrix]:

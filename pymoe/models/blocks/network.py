@@ -69,10 +69,11 @@ class Tensors:
         *,
         scaled: bool = True,
         biased: bool = True,
+        tall: bool = False,
     ) -> Matrix:
-        """`count` stacked matrices, with the scale and the bias that the file gives them."""
+        """`count` stacked matrices, with the scale and the bias that the file gives them. Only tables are `tall`."""
         tensor = _runnable(self.tensor(name, (count, rows, columns)))
-        if tensor.shape[2] > MAX_WIDTH or tensor.shape[1] > 16 * MAX_WIDTH:
+        if tensor.shape[2] > MAX_WIDTH or (tensor.shape[1] > 16 * MAX_WIDTH and not tall):
             raise ModelError(f"{tensor.name} has shape {tensor.shape}; rows may be at most {MAX_WIDTH} wide")
         return self._adjusted(name, Matrix(tensor.name, tensor.format, tensor.data), scaled, biased)
 

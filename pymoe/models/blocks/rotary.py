@@ -18,10 +18,12 @@ def rotary(
     divided: bool = True,
     truncate: bool = True,
     scaled: bool = True,
+    halved: bool = False,
+    base: str = "rope.freq_base",
 ) -> Rope:
     """`local` layers prefer keys that end in "_swa". `divided` applies `rope_freqs`; `truncate` is YaRN's default.
 
-    Without `scaled`, the file's scaling is for other layers.
+    Without `scaled`, the file's scaling is for other layers. With `halved`, so is half of its width.
     """
     config = layer.config
 
@@ -29,11 +31,11 @@ def rotary(
         return f"{name}_swa" if local and f"{name}_swa" in config else name
 
     head = config.integer(key("attention.key_length"), layer.head_width, most=1 << 16)
-    width = config.integer(key("rope.dimension_count"), head, most=min(head, 1 << 16))
-    theta = _positive(config, key("rope.freq_base"), 10000)
+    width = config.integer(key("rope.dimension_count"), head, most=min(head, 1 << 16)) // (1 + halved)
+    theta = _positive(config, key(base), 10000)
     frequencies = theta ** (-2 * np.arange(width // 2) / max(width, 1))
     if divided and "rope_freqs" in layer.network:
-        divisors = layer.network.vector("rope_freqs", width // 2)
+        divisors = layer.network.vector("rope_freqs", width // 2 * (1 + halved))[: width // 2]
         if not np.all(divisors > 0):
             raise ModelError("rope_freqs.weight holds a value that is not positive")
         frequencies = frequencies / divisors

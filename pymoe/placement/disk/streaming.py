@@ -199,7 +199,7 @@ class _Layer:
         route = self.mixture.route
         if route.inputs[1] is not None or route.options["groups"] > 1:
             # Such a router ranks scores. This is a sigmoid's steepest slope, or a softmax's at an even share.
-            margin *= 0.25 if route.options["sigmoid"] else 1 / self.mixture.experts
+            margin *= 1 / self.mixture.experts if route.options["scoring"] == "softmax" else 0.25
         self._preference[:] = margin * (self._slot_of != ABSENT)
         return self._preference.ctypes.data
 

@@ -1,0 +1,110 @@
+"""Recording attention: caches, and the ops that read all of one or only the entries that an index picks."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pymoe.graph.values import Value
+from pymoe.kernels._runtime import SPAN, Kind
+
+#: What will read a cache, which limits the forms that it can take.
+Reader: TypeAlias = Literal["attend", "gather", "rank", "pool"]
+
+
+@dataclass(frozen=True)
+class Window:
+    """The last `size` positions, or with `chunked` those in the same chunk of that size. A size of 0 sees all."""
+
+    size: int = 0
+    chunked: bool = False
+    #: Positions for each entry. The last of them stores it.
+    stride: int = 1
+
+    @property
+    def page(self) -> int:
+        """The positions in one page of the cache."""
+        return SPAN * self.stride
+
+    def pages(self, length: int) -> range:
+        """The pages of a sequence of that length that its next token will see."""
+        return range(self.first_seen(length) // self.page, -(-length // self.page))
+
+    def first_seen(self, position: int) -> int:
+        if not self.size:
+            return 0
+        return position // self.size * self.size if self.chunked else max(position - self.size + 1, 0)
+
+
+EVERYTHING = Window()
+
+
+def remember(keys: Value, values: Value | int, window: Window = EVERYTHING, reader: Reader = "attend") -> Value:
+    """Put keys and values in the cache. A number says that the values are that much of the start of each key."""
+    in_keys = isinstance(values, int)
+    width, source = (values, keys) if isinstance(values, int) else (values.width, values)
+    if source.head_count != keys.head_count or width > source.width:
+        raise keys.mismatch("keys and values differ in their heads")
+    options = {"kv_heads": keys.head_count, "widths": (keys.width, width), "in_keys": in_keys, "window": window}
+    return keys.graph.record(Kind.STORE, (keys, source), 1, 0, reader=reader, **options)
+
+
+class Picks(NamedTuple):
+    """The entries of an index that each token reads. One stands for `run` positions."""
+
+    entries: Value
+    run: int
+
+
+def attend(
+    queries: Value,
+    cache: Value,
+    scale: float,
+    sinks: np.ndarray | None = None,
+    picks: Picks | None = None,
+    near: Value | None = None,
+) -> Value:
+    """With `picks`, only the picked entries are read, and the positions since the index's last entry.
+
+    `near` is a windowed cache of the same shape, read in the same softmax. Either needs caches that are for "gather".
+    """
+    graph, heads, stored = queries.graph, queries.head_count, cache.op.options
+    kv_heads, (key_width, value_width) = stored["kv_heads"], stored["widths"]
+    if heads % kv_heads or queries.width != key_width:
+        raise queries.mismatch(f"{heads} query heads of {queries.width} meet {kv_heads} key heads of {key_width}")
+    assert (stored["reader"] == "gather") == bool(picks or near) and value_width
+    assert not near or all(near.op.options[key] == stored[key] for key in stored if key != "window")
+    assert not picks or stored["window"].stride in (1, picks.run)
+    if scale <= 0:
+        queries, scale = queries * scale, 1
+    inputs = queries, None if sinks is None else graph.constant(sinks.reshape(heads, 1)), picks and picks.entries, near
+    options = {"picks": picks.entries.width, "run": picks.run // stored["window"].stride} if picks else {}
+    return graph.record(Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale, **options)
+
+
+def rank(queries: Value, keys: Value, weights: Value | None, most: int, run: int = 1) -> Picks:
+    """The `most` keys that rate best, by the weighted sum of their positive products with the queries.
+
+    Only the key at the end of each `run` of positions counts.
+    """
+    if keys.size != queries.width:
+        raise keys.mismatch(f"an index's queries of {queries.width} meet keys of {keys.size}")
+    cache = remember(keys.heads(1), 0, Window(stride=run), "rank")
+    if weights and weights.size != queries.head_count:
+        raise keys.mismatch(f"an index of {queries.head_count} heads has {weights.size} weights")
+    inputs = queries, weights and weights.heads(queries.head_count)
+    return Picks(keys.graph.record(Kind.RANK, inputs, 1, most, after=cache.op, raters=queries.head_count), run)
+
+
+def pool(x: Value, run: int, gates: Value | None = None, bias: np.ndarray | None = None) -> Value:
+    """At the end of each `run` of positions, their mean; elsewhere zeros.
+
+    With `gates`, each channel is weighted by a softmax of its gates plus `bias` [run, size]. If `x` has two heads, the
+    mean is over the first head of the run before and the second head of this one.
+    """
+    assert x.head_count <= 2 and (gates is None) == (bias is None)
+    if gates and bias is not None and (gates.size, bias.size) != (x.size, run * x.size):
+        raise x.mismatch(f"{x.size} values are pooled by {gates.size} gates")
+    cache = remember(x, gates.heads(x.head_count) if gates else 0, Window(run * x.head_count), "pool")
+    inputs = (None if bias is None else x.graph.constant(bias.ravel()),)
+    return x.graph.record(Kind.POOL, inputs, 1, x.width, after=cache.op, run=run)

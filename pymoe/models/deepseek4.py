@@ -1,0 +1,158 @@
+"""DeepSeek V4: four residual streams, and attention over a short window together with pooled runs of positions."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pymoe.checkpoints.names import Keys, Names, decoder_keys
+from pymoe.checkpoints.settings import Settings
+from pymoe.checkpoints.weight import Weight, integers
+from pymoe.graph.attention import Window, attend, pool, remember
+from pymoe.graph.functions import Rope, matmul, rms
+from pymoe.graph.values import Value
+from pymoe.models import glm5
+from pymoe.models.blocks import index
+from pymoe.models.blocks.attention import sliding
+from pymoe.models.blocks.experts import Router, feed_forward
+from pymoe.models.blocks.latent import narrow_queries
+from pymoe.models.blocks.network import Layer, Network
+from pymoe.models.blocks.rotary import rotary
+from pymoe.models.blocks.streams import read, spread, through
+from pymoe.models.family import Family
+
+#: Runs of this length overlap, and an index picks among them. All longer ones are read.
+SHORT_RUN = 4
+
+
+def deepseek4(net: Network) -> Value:
+    streams, router = spread(net), Router.from_keys(net.config, "sqrt_softplus")
+    runs = net.config.listed("attention.compress_ratios", net.config.layer_count, most=index.LONGEST_RUN)
+    for layer in net.layers():
+        streams = through(layer, "attn", streams, partial(_attention, layer, runs[layer.index]))
+        streams = through(layer, "ffn", streams, partial(feed_forward, layer, router=router, activation="clamped_glu"))
+        streams.named("out")
+    return net.logits(read(net, "output_hc", streams)[0])
+
+
+def _attention(layer: Layer, run: int, x: Value) -> Value:
+    """Each entry is both key and value, so the answer is turned back by the query's angles."""
+    heads, width, narrow = layer.heads, layer.head_width, narrow_queries(layer, x)
+    base = "attention.compress_rope_freq_base" if run else "rope.freq_base"
+    rope = replace(rotary(layer, adjacent=True, scaled=bool(run), base=base), magnitude=1, at_end=True)
+    q = rope(rms(layer.linear("attn_q_b", narrow, heads * width).heads(heads), layer.network.epsilon))
+    entry = rope(layer.norm("attn_kv_a_norm", layer.linear("attn_kv", x, width)))
+    near, sinks = (
+        remember(entry, width, sliding(layer), "gather" if run else "attend"),
+        layer.vector("attn_sinks", heads),
+    )
+    if run:
+        far = remember(_pooled(layer, "attn", x, width, run, rope), width, Window(stride=run), "gather")
+        picks = None
+        if run == SHORT_RUN:
+            keys = _pooled(layer, "indexer", x, index.index_shape(layer)[1], run, rope)
+            picks = index.pick(layer, x, narrow, keys, rope, index.budget(layer), run)
+        y = attend(q, far, width**-0.5, sinks, picks, near)
+    else:
+        y = attend(q, near, width**-0.5, sinks)
+    y = replace(rope, frequencies=tuple(-frequency for frequency in rope.frequencies))(y).named("attn_heads")
+    groups, rank = (layer.config.integer(f"attention.output_{key}", least=1) for key in ("group_count", "lora_rank"))
+    first = layer.matrix("attn_output_a", groups * rank, y.heads(groups).width, biased=False)
+    scales = None if first.scales is None else np.resize(first.scales, groups)
+    by_group = replace(first, slices=first.slices[0].reshape(groups, rank, -1), scales=scales)
+    return layer.linear("attn_output_b", matmul(by_group, y), x.size)
+
+
+def _pooled(layer: Layer, owner: str, x: Value, width: int, run: int, rope: Rope) -> Value:
+    """It is turned as the first position of its run."""
+    name, heads = f"{owner}_compressor", 2 if run == SHORT_RUN else 1
+    values, gates = (layer.linear(f"{name}_{part}", x, heads * width).heads(heads) for part in ("kv", "gate"))
+    pooled = pool(values, run, gates, layer.vector(f"{name}_ape", run * heads * width))
+    return rope.shifted(1 - run)(layer.norm(f"{name}_norm", pooled))
+
+
+_PARTS = "fn", "base", "scale"
+STREAMS: Names = {f"hc_{block}_{part}": f"hc_{block}_{part}.weight" for block in ("attn", "ffn") for part in _PARTS}
+TENSORS: Names = {
+    **STREAMS,
+    **{f"hc_head_{part}": f"output_hc_{part}.weight" for part in _PARTS},
+    "embed": "token_embd",
+    "norm": "output_norm",
+    "head": "output",
+    "attn_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    "attn.attn_sink": "attn_sinks.weight",
+    "attn.wq_a": "attn_q_a",
+    "attn.wq_b": "attn_q_b",
+    "attn.q_norm": "attn_q_a_norm",
+    "attn.wkv": "attn_kv",
+    "attn.kv_norm": "attn_kv_a_norm",
+    "attn.wo_a": "attn_output_a",
+    "attn.wo_b": "attn_output_b",
+    "attn.indexer.wq_b": "indexer.attn_q_b",
+    "attn.indexer.weights_proj": "indexer.proj",
+    **{
+        f"{path}.compressor.{part}": f"{owner}_compressor_{name}"
+        for path, owner in {"attn": "attn", "attn.indexer": "indexer"}.items()
+        for part, name in {"ape": "ape.weight", "wkv": "kv", "wgate": "gate", "norm": "norm"}.items()
+    },
+    "ffn.gate": "ffn_gate_inp",
+    "ffn.selection": "exp_probs_b",
+    "ffn.gate.tid2eid": "ffn_gate_tid2eid.weight",
+    **{
+        f"ffn.{owner}.w{number}": f"ffn_{name}_{suffix}"
+        for owner, suffix in {"experts.*": "exps", "shared_experts": "shexp"}.items()
+        for number, name in enumerate(("gate", "down", "up"), 1)
+    },
+}
+
+
+def rename(name: str, s: Settings) -> str:
+    if match := re.fullmatch(r"layers\.([0-9]{1,9})\.ffn\.gate\.bias", name):
+        return "" if int(match[1]) < s.count("num_hash_layers") else name.replace(".gate.", ".selection.")
+    return "" if name.startswith(("mtp.", "aligner.", "image_")) or name.endswith(".bias_vl") else name
+
+
+def regroup(weights: dict[str, Weight], s: Settings) -> Settings:
+    weights |= {name: integers(weight) for name, weight in weights.items() if name.endswith(".tid2eid")}
+    return s
+
+
+def stream_keys(s: Settings) -> Keys:
+    limits = [s.real("swiglu_limit")] * s.blocks if "swiglu_limit" in s else None
+    return {
+        "hyper_connection.count": s.count("hc_mult"),
+        "hyper_connection.sinkhorn_iterations": s.count("hc_sinkhorn_iters"),
+        "hyper_connection.epsilon": s.real("hc_eps"),
+        "swiglu_clamp_exp": limits,
+        "swiglu_clamp_shexp": limits,
+    }
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(scoring_func="sqrtsoftplus", num_key_value_heads=1)
+    return {
+        **decoder_keys(s),
+        **stream_keys(s),
+        **glm5.index_settings(s),
+        "embedding_length_out": s.count("hidden_size") * s.count("hc_mult"),
+        "rope.dimension_count": s.count("qk_rope_head_dim"),
+        "attention.q_lora_rank": s.count("q_lora_rank"),
+        "attention.sliding_window": s.count("sliding_window"),
+        "attention.output_group_count": s.count("o_groups"),
+        "attention.output_lora_rank": s.count("o_lora_rank"),
+        "attention.compress_ratios": s.counts("compress_ratios"),
+        "attention.compress_rope_freq_base": s.real("compress_rope_theta"),
+        "hash_layer_count": s.count("num_hash_layers"),
+        "expert_gating_func": 4,
+        "expert_shared_count": s.count("n_shared_experts"),
+        "expert_weights_norm": s.flag("norm_topk_prob"),
+        "expert_weights_scale": s.real("routed_scaling_factor"),
+    }
+
+
+CLASSES = ("DeepseekV4ForCausalLM",)
+FAMILIES = [
+    Family("deepseek4", deepseek4, CLASSES, keys, TENSORS, rename=rename, regroup=regroup, splitting_rule="joyai-llm")
+]

@@ -1,0 +1,105 @@
+"""GLM-5.3-Flash: four residual streams through delta nets, and latent attention that picks runs of positions."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pymoe.checkpoints.names import Keys, Names
+from pymoe.checkpoints.settings import Settings
+from pymoe.errors import ModelError
+from pymoe.graph.attention import Picks, pool
+from pymoe.graph.functions import Rope
+from pymoe.graph.values import Value
+from pymoe.models import deepseek4, glm5, kimi_linear
+from pymoe.models.blocks import index
+from pymoe.models.blocks.attention import merge
+from pymoe.models.blocks.experts import Router, feed_forward
+from pymoe.models.blocks.latent import latent_attention, narrow_queries
+from pymoe.models.blocks.network import Layer, Network
+from pymoe.models.blocks.streams import spread, summed, through
+
+
+def glm5_next(net: Network) -> Value:
+    if not net.config.flag(key := "attention.indexer.kpool_select_tail", True):
+        raise ModelError(f"{net.config.full_key(key)} is false; pymoe always reads the positions since the last run")
+    streams, picks = spread(net), list[Picks]()
+    for layer in net.layers():
+        streams = through(
+            layer, "attn", streams, partial(_attention, layer, picks) if layer.kv_heads else partial(_delta_net, layer)
+        )
+        streams = through(layer, "ffn", streams, partial(_feed_forward, layer)).named("out")
+    return net.logits(summed(streams) * (1 / streams.head_count))
+
+
+def _delta_net(layer: Layer, x: Value) -> Value:
+    return merge(layer, kimi_linear.delta_net(layer, x))
+
+
+def _attention(layer: Layer, picks: list[Picks], x: Value) -> Value:
+    """`picks` has those of the earlier layers."""
+    narrow = narrow_queries(layer, x)
+    if layer.index >= layer.config.layer_count or index.has_index(layer):
+        run = layer.config.integer("attention.indexer.kpool", least=1, most=index.LONGEST_RUN)
+        keys = index.index_keys(layer, x)
+        gates = layer.linear("indexer_compressor_gate", x, keys.size)
+        keys = pool(keys, run, gates, layer.vector("indexer_compressor_ape", run * keys.size))
+        picks.append(index.pick(layer, x, narrow, keys, Rope((), True), index.budget(layer, run), run))
+    last = index.earlier(layer, picks[-1] if picks else None)
+    return merge(layer, latent_attention(layer, x, rotates=False, narrow=narrow, picks=last))
+
+
+def _feed_forward(layer: Layer, x: Value) -> Value:
+    return feed_forward(layer, x, Router.from_keys(layer.config), "clamped_glu")
+
+
+def _draft_block(layer: Layer, h: Value) -> Value:
+    """It has one stream."""
+    h = h + _attention(layer, [], layer.norm("attn_norm", h))
+    return layer.draft_norm(h + _feed_forward(layer, layer.norm("ffn_norm", h)))
+
+
+TENSORS: Names = {
+    **kimi_linear.TENSORS,
+    **glm5.INDEX,
+    **deepseek4.STREAMS,
+    **{
+        f"self_attn.indexer.index_kpool_compress_{name}": f"indexer_compressor_{name}.weight"
+        for name in ("ape", "gate")
+    },
+    "self_attn.A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: -np.exp(log).ravel()[: s.heads])},
+}
+
+
+def keys(s: Settings) -> Keys:
+    s.expect(qk_rope_head_dim=0, mhc=True, index_kpool_always_select_tail=True)
+    linear, kinds = s.section("linear_attn_config"), ("linear_attention", "full_attention", "indexed_attention")
+    linear.expect(num_heads=s.heads)
+    attends = [int(kind != kinds[0]) for kind in s.per_layer("layer_types", *kinds)]
+    return {
+        **glm5.keys(s),
+        **deepseek4.stream_keys(s),
+        "attention.head_count_kv": attends + [1] * (s.blocks - s.layers),
+        "attention.layer_norm_epsilon": 1e-6,
+        "attention.indexer.kpool": s.count("index_kpool"),
+        "attention.indexer.kpool_select_tail": True,
+        "ssm.conv_kernel": linear.count("short_conv_kernel_size"),
+        "kda.head_dim": linear.count("head_dim"),
+        "kda.gate_lower_bound": linear.real(
+            "gate_lower_bound", default=-5.0 if linear.flag("safe_gate", True) else None
+        ),
+    }
+
+
+CLASSES = ("Glm5NextForConditionalGeneration", "Glm5NextForCausalLM")
+FAMILIES = [
+    replace(
+        glm5.FAMILIES[0],
+        architecture="glm5-next",
+        forward=glm5_next,
+        classes=CLASSES,
+        keys=keys,
+        tensors=TENSORS,
+        draft_block=_draft_block,
+    )
+]
