@@ -3,6 +3,7 @@
 import fcntl
 import glob
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterator
@@ -46,6 +47,35 @@ def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise PymoeError(f"cannot write {path}: {error.strerror or error}") from error
 
 
+@contextmanager
+def working_folder(beside: str | os.PathLike[str]) -> Iterator[Path]:
+    """For files as large as the output, which the system's temporary folder may not hold."""
+    parent, stem = Path(beside).absolute().parent, ".pymoe-work."
+    _sweep(parent, stem)
+    folder = parent / f"{stem}{os.urandom(6).hex()}.partial"
+    try:
+        folder.mkdir()
+        with _locked(folder):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    """Whether the lock was had. It ends with the process, however that ends."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_ours = True
+    except OSError:
+        is_ours = False
+    try:
+        yield is_ours
+    finally:
+        os.close(descriptor)
+
+
 def _is_standard_output(path: Path) -> bool:
     with suppress(OSError):
         return path.is_symlink() and os.path.samestat(path.stat(), os.fstat(1))
@@ -76,7 +106,7 @@ def _renamed_when_done(path: Path) -> Iterator[BinaryIO]:
 def _sweep(folder: Path, stem: str) -> None:
     """Remove what killed writers left. A live one holds a lock, or has only just made its file."""
     for partial in folder.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 12}.partial"):
-        with suppress(OSError), partial.open("rb") as file:
-            if (status := partial.stat()).st_size or time.time() - status.st_mtime > 60:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                partial.unlink()
+        with suppress(OSError), _locked(partial) as is_ours:
+            is_begun = any(partial.iterdir()) if partial.is_dir() else partial.stat().st_size
+            if is_ours and (is_begun or time.time() - partial.stat().st_mtime > 60):
+                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from golden_checkpoints import unpack_checkpoint
 from golden_models import THRESHOLD, distance
+from small_models import pending
 
 import pymoe
 from pymoe.convert.conversion import convert
 from pymoe.files.config import Config
 from pymoe.files.model_file import ModelFile
+from pymoe.files.writer import rewrite
 
 HERE = Path(__file__).parent
 CASES = sorted(path.parent.name for path in HERE.glob("*/expected.npz"))
@@ -66,3 +68,12 @@ def test_our_conversion_has_the_same_tensors_and_logits(case, tmp_path):
             ours.metadata.get(key), value[:layers] if case == "mimo2" and np.ndim(value) else value
         ), key
     check(ours.path, case, tmp_path)
+
+
+def test_the_early_layout_of_qwen3_next(tmp_path):
+    """One matrix, with each key head's query, key, values and gates together."""
+    file, names = ModelFile(HERE / "qwen3next" / "model.gguf"), ("blk.0.attn_qkv.weight", "blk.0.attn_gate.weight")
+    parts = [*np.split(file.tensors[names[0]].data, [16, 32]), file.tensors[names[1]].data]
+    whole = np.concatenate([part.reshape(2, -1, 64) for part in parts], 1).reshape(-1, 64)
+    rewrite(file, tmp_path / "m.gguf", None, dict.fromkeys(names) | {"blk.0.ssm_in.weight": pending(whole, "BF16")})
+    check(tmp_path / "m.gguf", "qwen3next", tmp_path)

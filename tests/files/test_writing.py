@@ -10,7 +10,7 @@ import pytest
 from golden_checkpoints import GOLDEN
 
 from pymoe.errors import InputError, PymoeError
-from pymoe.files.atomic import write_whole
+from pymoe.files.atomic import working_folder, write_whole
 from pymoe.files.formats import format_named
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import PendingTensor, rewrite, write_gguf
@@ -85,3 +85,13 @@ def test_permissions_long_names_pipes_and_folders(tmp_path):
 
     with pytest.raises(PymoeError, match="directory"), write_whole(tmp_path):
         pytest.fail("the work must not start")
+
+
+def test_the_working_folder_of_a_killed_run_is_swept_and_a_live_one_is_not(tmp_path):
+    (stale := tmp_path / ".pymoe-work.0123456789ab.partial").mkdir()
+    (stale / "fine.gguf").touch()
+    with working_folder(tmp_path / "a.gguf") as first:
+        (first / "fine.gguf").touch()
+        with working_folder(tmp_path / "b.gguf") as second:
+            assert set(tmp_path.iterdir()) == {first, second}
+    assert not any(tmp_path.iterdir())

@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -15,6 +14,7 @@ from pymoe.engine.costs import weight_bytes
 from pymoe.engine.engine import Engine
 from pymoe.engine.schedule_metadata import schedule_metadata
 from pymoe.errors import InputError
+from pymoe.files.atomic import working_folder
 from pymoe.files.model_file import ModelFile
 from pymoe.kernels._runtime import Kind
 from pymoe.progress import progress_bar
@@ -60,16 +60,16 @@ def compress(
     if goal.max_kl is not None and not 0 < goal.max_kl < math.inf:
         raise InputError(f"the KL limit is {goal.max_kl:g}; expected a divergence above 0, such as 0.1")
     given = None if imatrix is None else ImportanceFile(imatrix, conversion.weights)
-    with tempfile.TemporaryDirectory(".partial", ".pymoe-", Path(out).absolute().parent) as scratch:
-        conversion.as_type("Q8_0").write(path := Path(scratch, "fine.gguf"))
+    with working_folder(out) as scratch:
+        conversion.as_type("Q8_0").write(path := scratch / "fine.gguf")
         fine, frontier = Engine(path, conversion.threads), []
         chunks = split_text(
             fine.tokenizer, built_in_text() if text is None else text, min(256, fine.context_length), _CHUNKS
         )
         with progress_bar("calibrating", len(chunks.search), "chunk", conversion.progress) as advance:
-            inputs = RecordedInputs(fine, chunks.search, Path(scratch), advance)
+            inputs = RecordedInputs(fine, chunks.search, scratch, advance)
         if goal != Goal():
-            frontier = _spend(conversion, goal, fine, chunks, inputs, Path(scratch, "coarse.gguf"))
+            frontier = _spend(conversion, goal, fine, chunks, inputs, scratch / "coarse.gguf")
         # The file's figures come from more text than ours, but hold no correlations.
         conversion.write(out, given if given and text is None else inputs)
         made = Engine(Path(out), conversion.threads)
