@@ -101,7 +101,7 @@ typedef enum { PM_BY_SOFTMAX, PM_BY_SIGMOID, PM_BY_SQRT_SOFTPLUS } pm_scoring;
 typedef struct {
     int trained, groups, groups_used;
     pm_scoring scoring;
-    bool groups_by_maximum, renormalize;
+    bool groups_by_maximum, renormalize, biases_logits;
     float scale;
 } pm_route_options;
 

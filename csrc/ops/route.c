@@ -60,7 +60,7 @@ static void score_and_rank(const pm_op *op, const pm_worker *worker, const float
         rows->scale(r->scores, 1 / total, r->scores, experts);
     }
     /* Where they give the same order, logits rank: they survive scores that round to 0 or 1. */
-    if (bias) rows->add(r->scores, bias, r->ranks, experts);
+    if (bias) rows->add(op->route.biases_logits ? r->ranks : r->scores, bias, r->ranks, experts);
     else if (op->route.groups > 1) memcpy(r->ranks, r->scores, (size_t)experts * sizeof(float));
     if (preference) rows->add(r->ranks, preference, r->ranks, experts);
     if (op->route.groups > 1) keep_best_groups(op, r);

@@ -14,6 +14,9 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 /* Given a count, clang unrolls before inlining has made the bounds constant, and the sums end up in memory. */
 #define UNROLLED _Pragma("clang loop unroll(full)")
+#ifdef PM_PORTABLE /* without intrinsics some loops are too long for that, which costs only speed */
+#pragma clang diagnostic ignored "-Wpass-failed"
+#endif
 #else
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLLED _Pragma("GCC unroll 16")

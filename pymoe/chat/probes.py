@@ -64,6 +64,7 @@ def _probes() -> list[tuple[list[Message], list[Any], list[r.Remedy]]]:
         (said("system", "user"), tools, [r.no_system_message]),
         (said("user"), offered(type="integer", enum=[1, 7], default=1), [r.defaults_as_text]),
         (calling(1), tools, for_calls),
+        (said("system") + calling(1), tools, [r.no_system_message_in_a_turn]),
         (calling(1) + later, tools, for_calls),
         (calling(2), tools, [r.one_call_a_turn, r.alternating, *for_calls]),
         (calling(1, next(markers)), tools, [r.calls_beside_text_as_text, r.text_apart, *for_calls]),

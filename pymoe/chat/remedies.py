@@ -158,6 +158,12 @@ def no_system_message(c: Conversation) -> None:
     c.messages = _in_user_messages(c.messages)
 
 
+def no_system_message_in_a_turn(c: Conversation) -> None:
+    """Some templates write it only beside a user message that comes last."""
+    if c.messages[-1]["role"] != "user":
+        no_system_message(c)
+
+
 def _in_user_messages(messages: list[Message]) -> list[Message]:
     """The text of each system message goes in front of the next user message."""
     merged, waiting = [], []
@@ -204,5 +210,6 @@ REMEDIES: list[Remedy] = [
     results_from_user,
     one_system_message,
     no_system_message,
+    no_system_message_in_a_turn,
     alternating,
 ]

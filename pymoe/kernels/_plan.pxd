@@ -48,7 +48,7 @@ cdef extern from "run.h" nogil:
         bint quantized, weights_input
     ctypedef struct pm_route_options:
         int trained, groups, groups_used, scoring
-        bint groups_by_maximum, renormalize
+        bint groups_by_maximum, renormalize, biases_logits
         float scale
     ctypedef struct pm_cache_place:
         size_t offset

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
 from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
@@ -62,9 +60,6 @@ def assemble_draft_head(metadata: Mapping[str, Any], tensors: Mapping[str, Tenso
         return layer.matrix(name, otherwise.rows, net.width) if name in layer else otherwise
 
     token, state = net.embed(own("nextn.embed_tokens", net.embeddings)), net.graph.input(net.width).named("input")
-    if ARCHITECTURES[net.config.architecture].drafts_before_norm:  # the head's own norm removes what this leaves
-        weights = net.vector("output_norm", net.width)
-        state = state * np.divide(1, weights, out=np.zeros_like(weights), where=weights != 0)
     net.graph.layer = layer.index
     both = join(layer.norm("nextn.enorm", token), layer.norm("nextn.hnorm", state))
     h = block(layer, layer.linear("nextn.eh_proj", both, net.width))

@@ -1,37 +1,53 @@
 """MiMo-V2: sliding layers with sinks between full ones, narrower values than keys, and a sigmoid router."""
 
-from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, router_keys
+import re
+
+from pymoe.checkpoints.names import DECODER, DRAFT_HEAD, Keys, Names, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention, sliding
 from pymoe.models.blocks.experts import Router, feed_forward
-from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
 from pymoe.models.family import Family
 
 
 def mimo2(net: Network) -> Value:
-    router = Router("sigmoid", scale=net.config.real("expert_weights_scale", 1) or 1)
-    h, value_scale = net.embed(), net.config.real("attention.value_scale", 1) or 1
+    h = net.embed()
     for layer in net.layers():
-        rope, window = (
-            rotary(layer, adjacent=False, local=layer.is_local()),
-            sliding(layer) if layer.is_local() else EVERYTHING,
-        )
-        h = h + attention(layer, layer.norm("attn_norm", h), rope, window) * value_scale
-        h = (h + feed_forward(layer, layer.norm("ffn_norm", h), router)).named("out")
+        h = _block(layer, h)
     return net.logits(h)
 
 
-TENSORS: Names = {**DECODER, "self_attn.attention_sink_bias": "attn_sinks.weight"}
+def _block(layer: Layer, h: Value) -> Value:
+    config, is_local = layer.config, layer.is_local()
+    rope, window = rotary(layer, adjacent=False, local=is_local), sliding(layer) if is_local else EVERYTHING
+    h = h + attention(layer, layer.norm("attn_norm", h), rope, window) * (config.real("attention.value_scale", 1) or 1)
+    router = Router("sigmoid", scale=config.real("expert_weights_scale", 1) or 1)
+    return (h + feed_forward(layer, layer.norm("ffn_norm", h), router)).named("out")
+
+
+def _draft_block(layer: Layer, h: Value) -> Value:
+    return layer.draft_norm(
+        _block(layer, h), "layer_output_norm" if "layer_output_norm" in layer else "nextn.shared_head_norm"
+    )
+
+
+TENSORS: Names = {
+    **DECODER,
+    **DRAFT_HEAD,
+    "self_attn.attention_sink_bias": "attn_sinks.weight",
+    "pre_mlp_layernorm": "ffn_norm",
+    "final_layernorm": "layer_output_norm",
+}
 
 
 def keys(s: Settings) -> Keys:
     s.expect(
         swa_head_dim=s.head_size, swa_num_attention_heads=s.heads, n_group=1, norm_topk_prob=True, attention_bias=False
     )
-    slides = s.per_layer("hybrid_layer_pattern", 0, 1)
+    slides = s.per_layer("hybrid_layer_pattern", 0, 1) + [1] * (s.blocks - s.layers)
     heads = [s.count("num_key_value_heads"), s.count("swa_num_key_value_heads")]
     return {
         **decoder_keys(s.but(rms_norm_eps=s.real("layernorm_epsilon", "rms_norm_eps"))),
@@ -45,8 +61,20 @@ def keys(s: Settings) -> Keys:
     }
 
 
-def without_draft(name: str, _: Settings) -> str:
-    return "" if name.startswith("mtp.") else name
+def drafts_after_layers(name: str, s: Settings) -> str:
+    return re.sub(r"^mtp\.layers\.([0-9]{1,9})", lambda match: f"layers.{s.layers + int(match[1])}", name)
 
 
-FAMILIES = [Family("mimo2", mimo2, ("MiMoV2FlashForCausalLM",), keys, TENSORS, rename=without_draft)]
+CLASSES = ("MiMoV2FlashForCausalLM",)
+FAMILIES = [
+    Family(
+        "mimo2",
+        mimo2,
+        CLASSES,
+        keys,
+        TENSORS,
+        rename=drafts_after_layers,
+        draft_block=_draft_block,
+        drafts_before_norm=True,
+    )
+]

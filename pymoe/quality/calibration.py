@@ -11,6 +11,8 @@ CHUNK_TOKENS, MOST_CHUNKS = 256, 20
 SHORTEST_CHUNK, FEWEST_TOKENS = 16, 512
 #: One chunk in this many is kept from the search.
 _HELD_OUT = 4
+#: Characters that are kept of a long text for each token wanted. Few texts have tokens a quarter as long.
+_STRETCH = 24
 
 
 class Calibration(NamedTuple):
@@ -29,6 +31,8 @@ def split_text(tokenizer: Tokenizer, text: str, size: int = CHUNK_TOKENS, most: 
         raise InputError(f"the context size is {size}; tuning needs at least {SHORTEST_CHUNK}")
     if most < _HELD_OUT:
         raise InputError(f"the number of chunks is {most}; tuning needs at least {_HELD_OUT}")
+    if len(text) > 2 * most * (stretch := size * _STRETCH):  # what no chunk would come from is not tokenised
+        text = "\n".join(text[start : start + stretch] for start in range(0, len(text), len(text) // most)[:most])
     tokens = len(tokenizer.encode(text.removesuffix("\n"), parse_special=False))
     if tokens < FEWEST_TOKENS:
         raise InputError(f"the calibration text is too short: it has {tokens} tokens; expected {FEWEST_TOKENS} or more")

@@ -40,6 +40,7 @@ _TEKKEN = _either(*_CAMEL_CASE, r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACE)
 _DEEPSEEK3 = _either(
     r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", _SPACE
 )
+_FLINT = _either(*(f"{word}{_SUFFIX}?" for word in _CAMEL_CASE), r" ?[\p{P}\p{S}]+[\r\n]*", _SPACE)
 _KIMI = _either(
     r"\p{Han}+",
     *(re.sub(r"\[(\\p\{L[ul]\}.*?)\]", r"[\1&&[^\\p{Han}]]", word) + f"{_SUFFIX}?" for word in _CAMEL_CASE),
@@ -79,6 +80,7 @@ RULES: dict[str, Rule] = {
         "tekken pixtral": Rule((_TEKKEN,), whole_words=True, adds_bos=True),
         "minimax-m2": Rule((_O200K,), nfc=True),
         "deepseek-v3 joyai-llm": Rule((r"\p{N}{1,3}", _KANA, _DEEPSEEK3)),
+        "flint": Rule((r"\p{N}{1,3}", _KANA, _FLINT)),
         "deepseek-llm": Rule((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_PUNCTUATION}+", _TRAILING_SPACE, _CJK, r"\p{N}+")),
         "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     }.items()

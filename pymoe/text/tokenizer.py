@@ -230,6 +230,8 @@ class Tokenizer:
         ids |= {token for token in listed if isinstance(token, int) and 0 <= token < len(self)}
         if self._kind == "gemma4":  # some files call it a normal token; `</s>` really is one
             ids |= {token for token, text in enumerate(self._tokens[:8]) if text == "<eos>"}
+        if self._metadata.get(_KEY + "pre") == "flint":
+            ids |= {special.get("<|user|>"), special.get("<|observation|>")}
         if "<|return|>" in special and "<|call|>" in special:
             ids.discard(special.get("<|end|>"))  # in Harmony it closes a message, not the reply
         return frozenset(token for token in ids if token is not None)

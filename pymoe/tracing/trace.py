@@ -31,7 +31,7 @@ class Trace:
     experts: dict[int, np.ndarray]
     #: What multiplied each expert, after renormalising and scaling.
     weights: dict[int, np.ndarray]
-    #: The router's softmax or sigmoid for each expert run.
+    #: The router's score, such as a softmax or sigmoid, for each expert run.
     scores: dict[int, np.ndarray]
     #: [tokens, all the layer's experts].
     router_logits: dict[int, np.ndarray]

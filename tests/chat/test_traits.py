@@ -58,6 +58,7 @@ TRAITS = {
     "refuses a second system message": template(check=refusing("m.role == 'system' and not loop.first")),
     "drops a second system message": template(text=only("m.role != 'system' or loop.first")),
     "drops every system message": template(text=only("m.role != 'system'")),
+    "drops it unless a user speaks last": template(text=only("m.role != 'system' or messages[-1].role == 'user'")),
     "never shows tools": template(tools=""),
     "has no calls at all": "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}",
     "drops a second call": template(calls="(m.tool_calls or [])[:1]"),

@@ -39,6 +39,8 @@ LATENT |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_si
 SECTIONS = {"rope_type": "default", "rope_theta": 1000.0, "mrope_interleaved": True}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 512}
 YARN |= {"partial_rotary_factor": 0.5}
+LOCAL = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 12, "head_dim": 12}
+LOCAL |= {"shared_expert_intermediate_size": 48}
 INDEX = {"index_n_heads": 12, "index_head_dim": 16, "index_topk": 16}
 STEP = {
     "layer_types": ["full_attention", "sliding_attention", "full_attention"],
@@ -164,6 +166,8 @@ CASES = {
         {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 24, "v_head_dim": 16}
         | {"num_hidden_layers": 3, "sliding_window": 12, "num_key_value_heads": 1},
     ),
+    "flint": ("FlintForCausalLM", EXPERTS | LOCAL | {"mlp_only_layers": [0]}),
+    "kolibri1": ("Kolibri1ForCausalLM", EXPERTS | LOCAL),
     "step35": (
         "Step3p7ForConditionalGeneration",
         STEP
@@ -229,6 +233,7 @@ PUBLISHED = {
     | {"linear_attn_config": {"full_attn_layers": [2], "head_dim": 8, "num_heads": 4, "short_conv_kernel_size": 4}},
     "step35": STEP | {"num_attention_groups": 2, "moe_num_experts": 6, "moe_top_k": 2, "norm_expert_weight": True},
     "glm5-next": DELTA_GATES | {"first_k_dense_replace": 1, "mla_use_nope": True},
+    "flint": {"no_rope_layer_indices": [0], "scoring_func": "sigmoid"},
     "deepseek4": V4,
     "qwen4exp": {"layer_types": DELTA["layer_types"]},
     "glm-flash": {"first_k_dense_replace": 1},

@@ -86,7 +86,10 @@ def test_a_model_that_drafts_for_itself_is_right_and_leaves_a_session_whole(case
 
 @pytest.mark.parametrize("case", HEADS)
 def test_draft_heads_give_the_logits_of_llama_cpp(case, tmp_path):
-    """The file has what llama.cpp's heads gave for these models: three steps, each fed the last one's best token."""
+    """The file has what llama.cpp's heads gave for these models: three steps, each fed the last one's best token.
+
+    It crashes on so small an index as glm-dsa's, so that ran as deepseek2, which is the same while all is picked.
+    """
     with np.load(Path(__file__).with_name("draft_heads.npz")) as stored:
         ids, wanted = stored["tokens"].tolist(), stored[case]
     path, head = with_head(case, tmp_path)

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from toolchains import ROOT, build_script, run
 
-#: The instruction sets that Apple's processors choose, as zig names their features.
-CPUS = {"neon_dot": "apple_m1", "neon_i8mm": "apple_m2"}
+#: zig takes features by a processor's name, and not by -march.
+CPUS = {"neon": "generic", "neon_dot": "apple_m1", "neon_i8mm": "apple_m2"}
 
 
 def test_everything_compiles_for_apple_silicon_without_a_warning(tmp_path):
     pytest.importorskip("ziglang")
     script = build_script("arm64")
-    script.ISA_FLAGS = {isa: [f"-mcpu={cpu}"] for isa, cpu in CPUS.items()}
+    script.ISA_FLAGS |= {isa: [f"-mcpu={cpu}"] for isa, cpu in CPUS.items()}
     jobs = {
         tmp_path / f"{source.replace('/', '-')}-{isa}.o": [source, *flags]
         for sources in script.MODULES.values()
@@ -26,7 +26,7 @@ def test_everything_compiles_for_apple_silicon_without_a_warning(tmp_path):
         "cwd": ROOT,
         "env": os.environ | {f"ZIG_{kind}_CACHE_DIR": str(tmp_path) for kind in ("LOCAL", "GLOBAL")},
     }
-    common = [*zig, *script.C_FLAGS, "-Icsrc", "-Werror", "-Wno-unused-function", "-c"]
+    common = [*zig, *script.C_FLAGS, "-Icsrc", "-Werror", "-c"]
     with ThreadPoolExecutor(os.cpu_count()) as workers:
         list(workers.map(lambda target: run(*common, *jobs[target], "-o", target, **options), jobs))
     run(*zig, "-shared", *jobs, "-o", tmp_path / "pymoe.dylib", **options)

@@ -106,3 +106,12 @@ def test_held_out_chunks_are_not_searched_and_both_span_the_text():
     search, check = split_text(tokenizer, " ".join(map(str, range(10_000))), 64, 8)
     assert (len(search), len(check)) == (6, 2) and not any(chunk in search for chunk in check)
     assert all(int(tokenizer.decode(chunks[-1]).split()[2]) > 7000 for chunks in (search, check))
+
+
+def test_of_a_long_text_only_samples_are_tokenised_and_they_come_from_all_over_it(monkeypatch):
+    tokenizer, lengths = pymoe.load(model_path("granitemoe")).tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **rest: lengths.append(len(text)) or encode(text, **rest))
+    search, check = split_text(tokenizer, "".join(f"{digit} " * 100_000 for digit in range(8)), 64, 8)
+    assert {tokenizer.decode(chunk).split()[-2] for chunk in search + check} == set("01234567")
+    assert max(lengths) < 20_000

@@ -9,10 +9,11 @@ from golden_checkpoints import GOLDEN, edit_json, read_safetensors, unpack_check
 from small_models import pending
 
 from pymoe.convert.conversion import convert
+from pymoe.files.config import Config
 from pymoe.files.model_file import ModelFile
-from pymoe.files.writer import write_gguf
+from pymoe.files.writer import rewrite, write_gguf
 
-HEADS = ["glm4moe", "qwen35moe", "ling", "nemotron", "gemma4"]
+HEADS = ["glm4moe", "qwen35moe", "ling", "nemotron", "gemma4", "glm-dsa", "glm5-next", "step35", "mimo2"]
 WIDTH = 64
 
 
@@ -24,7 +25,37 @@ def with_head(case, folder):
         (_ling if case == "ling" else _nemotron)(unpack_checkpoint("nemotron-puzzle", folder))
         convert(folder, folder / "model.gguf", "F32")
         return folder / "model.gguf", None
+    if (path := GOLDEN.parent / "families" / case / "model.gguf").exists():
+        convert(path, folder / "floats.gguf", "F32")  # llama.cpp rounds the activations that meet BF16
+        return _last_layer_again(ModelFile(folder / "floats.gguf"), folder / "model.gguf"), None
     return GOLDEN / case / "model.gguf", None
+
+
+def _last_layer_again(file, path):
+    """A head of made-up weights in the shapes of a layer that has attention."""
+    config, width = Config(file.metadata), file.tensors["output_norm.weight"].shape[0]
+    layers, stem = config.layer_count, "blk.1." if config.architecture == "glm5-next" else "blk.2."
+    shapes = {
+        name.removeprefix(stem): t.shape
+        for name, t in file.tensors.items()
+        if name.startswith(stem) and "hc_" not in name
+    }
+    shapes |= {f"nextn.{name}.weight": (width,) for name in ("enorm", "hnorm", "shared_head_norm")}
+    shapes["nextn.eh_proj.weight"] = width, 2 * width
+    if config.architecture == "mimo2":  # its heads are dense, with one matrix for queries, keys and values
+        shapes = {name: shape for name, shape in shapes.items() if not re.match("ffn_(?!norm)|exp_", name)}
+        shapes |= {
+            f"ffn_{part}.weight": file.tensors[f"blk.0.ffn_{part}.weight"].shape for part in ("gate", "up", "down")
+        }
+        shapes["attn_qkv.weight"] = sum(shapes.pop(f"attn_{part}.weight")[0] for part in "qkv"), width
+    keys = {config.full_key("block_count"): layers + 1, config.full_key("nextn_predict_layers"): 1}
+    for key, value in file.metadata.items():
+        if key.startswith(config.architecture) and np.ndim(value) and "indexer" not in key:
+            keys[key] = np.append(value[:layers], value[layers - 1])
+    rewrite(
+        file, path, keys, {f"blk.{layers}.{name}": pending(_made_up(name, shape)) for name, shape in shapes.items()}
+    )
+    return path
 
 
 def _made_up(name, shape):

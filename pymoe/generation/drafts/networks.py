@@ -67,9 +67,12 @@ class ModelDrafter(NetworkDrafter):
         try:
             while True:
                 yield state
-                state = self._append(own, draft[-1:], state if self.reads_prompt else None)
+                state = self._append(own, draft[-1:], self._fed_back(state))
         finally:
             own.return_to(reach)
+
+    def _fed_back(self, state: np.ndarray) -> np.ndarray | None:
+        return None
 
     def _catch_up(self, context: Context, ids: list[int]) -> np.ndarray:
         own = self._context(context, ids[:-1])
@@ -97,20 +100,29 @@ class ModelDrafter(NetworkDrafter):
 
 
 class HeadDrafter(ModelDrafter):
-    """One more block, which takes each token with the model's state at the token before. The first gets zeros."""
+    """One more block, which takes each token with the model's state at the token before. The first gets zeros.
+
+    The `factors` are for the model's states and for its own, on their way in.
+    """
 
     reads_prompt = True
 
-    def __init__(self, runner: Runner, schedule: Schedule, head: OutputHead, vocabulary: int) -> None:
+    def __init__(
+        self, runner: Runner, schedule: Schedule, head: OutputHead, vocabulary: int, factors: list[np.ndarray]
+    ) -> None:
         super().__init__(runner, schedule, head, vocabulary)
+        self._factors = factors
         #: The states that go with the last tokens, which the block has yet to see.
         self._backlog = np.zeros((1, runner.state.size), np.float32)
 
     def follow(self, context: Context, ids: list[int], states: np.ndarray | None) -> None:
         assert states is not None
-        self._backlog = np.concatenate([self._backlog, states])
+        self._backlog = np.concatenate([self._backlog, states * self._factors[0]])
         if len(self._backlog) > self._runner.batch_tokens // 2:
             self._feed(context, ids[: len(context)], len(self._backlog) - 1)
+
+    def _fed_back(self, state: np.ndarray) -> np.ndarray:
+        return state * self._factors[1]
 
     def _catch_up(self, context: Context, ids: list[int]) -> np.ndarray:
         return self._feed(context, ids, len(self._backlog))

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from pymoe.engine.engine import Engine
 from pymoe.engine.head import OutputHead
 from pymoe.engine.layout import CacheLayout
@@ -17,7 +19,8 @@ from pymoe.files.model_file import ModelFile
 from pymoe.generation.drafts.drafter import Drafter
 from pymoe.generation.drafts.networks import AssistantDrafter, HeadDrafter, ModelDrafter
 from pymoe.generation.drafts.repeats import RepeatDrafter
-from pymoe.models import assemble_draft_head, gemma4, has_draft_head
+from pymoe.graph.values import Value
+from pymoe.models import ARCHITECTURES, assemble_draft_head, gemma4, has_draft_head
 from pymoe.models.blocks.network import Network
 from pymoe.schedules.schedule import Schedule
 
@@ -92,7 +95,9 @@ class DraftSources:
         counts = [mixtures[n].count if n in mixtures else 0 for n in range(Config(metadata).block_count)]
         is_shared = logits.op.matrices[0].name == self._head.matrix.name
         head = self._head if is_shared else OutputHead.of(runner, self._exact_head)
-        return partial(HeadDrafter, runner, Schedule(counts), head, engine.vocab_size)
+        is_raw = ARCHITECTURES[engine.config.architecture].drafts_before_norm
+        factors = [_undoing(each.state) if is_raw else np.ones(1, np.float32) for each in (engine.runner, runner)]
+        return partial(HeadDrafter, runner, Schedule(counts), head, engine.vocab_size, factors)
 
     def _small_model(self, path: Path) -> Callable[[], Drafter]:
         engine, small = self._engine, Engine(path, self._engine.runner.workers.count)
@@ -102,3 +107,11 @@ class DraftSources:
             raise ModelError(f"{path} cannot draft for this model: it has only {shared} of its {len(ours)} tokens")
         head = OutputHead.of(small.runner, self._exact_head)
         return partial(ModelDrafter, small.runner, small.default_schedule, head, engine.vocab_size)
+
+
+def _undoing(normalized: Value) -> np.ndarray:
+    """What takes a norm's weights off again. The length is lost, but a head begins with a norm of its own."""
+    _, weights = normalized.op.inputs
+    assert weights
+    array = weights.op.options["array"]
+    return np.divide(1, array, out=np.zeros_like(array), where=array != 0)

@@ -30,6 +30,8 @@ class Router:
     groups_used: int = 1
     #: The weight multiplies the expert's input instead of its output.
     weights_input: bool = False
+    #: The selection bias is added to the logits, not to the scores.
+    biases_logits: bool = False
 
     @classmethod
     def from_keys(cls, config: Config, usual: Scoring = "sigmoid") -> "Router":
@@ -109,6 +111,7 @@ def routed(
         scoring=router.scoring,
         groups_by_maximum=router.scoring == "softmax",
         renormalize=router.renormalize,
+        biases_logits=router.biases_logits,
         scale=router.scale,
     )
     width = layer.integer("expert_feed_forward_length", 0) or None

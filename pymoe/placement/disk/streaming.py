@@ -197,7 +197,7 @@ class _Layer:
     def prefer_residents(self, margin: float) -> int:
         """Returns the address of what to add to the ranking."""
         route = self.mixture.route
-        if route.inputs[1] is not None or route.options["groups"] > 1:
+        if (route.inputs[1] is not None and not route.options["biases_logits"]) or route.options["groups"] > 1:
             # Such a router ranks scores. This is a sigmoid's steepest slope, or a softmax's at an even share.
             margin *= 1 / self.mixture.experts if route.options["scoring"] == "softmax" else 0.25
         self._preference[:] = margin * (self._slot_of != ABSENT)

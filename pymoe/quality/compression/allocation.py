@@ -1,15 +1,20 @@
 """Sharing bytes out among matrices and experts, so that the last byte buys as much wherever it goes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from pymoe.files.formats import Format, format_named
 
-#: The squared error that each format leaves of normal weights, as a share of theirs. All are quick to unpack.
+#: The squared error that each format leaves of normal weights, as a share of theirs.
 ERRORS = {"Q2_K": 0.073, "Q3_K": 0.0215, "IQ4_XS": 0.0058, "Q4_K": 0.005, "Q5_K": 0.00128, "Q6_K": 0.00031}
 ERRORS |= {"IQ4_NL": 0.0057, "Q4_0": 0.0066, "Q5_0": 0.0016, "Q8_0": 0.00003}
+#: The time to unpack a weight where instructions are the limit (AVX2), as the bytes that take as long in Q4_K_M.
+#: Below four bits, a format saves bytes but hardly any time.
+_WORK = {"Q2_K": 0.48, "Q3_K": 0.56, "IQ4_XS": 0.56, "Q4_K": 0.535, "Q5_K": 0.72, "Q6_K": 0.68}
+_WORK |= {"IQ4_NL": 0.59, "Q4_0": 0.56, "Q5_0": 0.75, "Q8_0": 0.85}
 
 
 class Demand(NamedTuple):
@@ -28,6 +33,7 @@ class Allocation(NamedTuple):
     formats: dict[str, Format]
     #: The share of the trained routing's expert bytes that a token reads.
     share: float
+    #: The bytes that a token reads, or that its unpacking is worth if that is more.
     bytes_per_token: float
     size: float
     divergence: float
@@ -46,12 +52,14 @@ def allocations(
     )
     density = np.array([format.block_bytes / format.block for format in formats])
     errors = np.where(widths % [format.block for format in formats], np.inf, sensitivity * list(ERRORS.values()))
-    for share, routing_error in routing:
-        reads, sizes = read * np.where(is_routed, share, 1) * density, stored * density
+    for (share, routing_error), weight_of_work in product(routing, [0] if by_size else [0, 0.5, 0.9]):
+        used = read * np.where(is_routed, share, 1)
+        reads, work, sizes = used * density, used * [_WORK[name] for name in ERRORS], stored * density
         # What the budget does not count still breaks ties: an embedding that is hardly read need not be large.
-        costs = sizes if by_size else reads + sizes * 0.002
+        costs = sizes if by_size else reads + (work - reads) * weight_of_work + sizes * 0.002
         for price in np.geomspace(1e-6, 1e3, 2000) / costs[:, 0].sum():
-            best = range(len(demands)), (errors + price * costs).argmin(1)
+            best = np.arange(len(demands)), (errors + price * costs).argmin(1)
             chosen = dict(zip(demands, (formats[index] for index in best[1]), strict=True))
-            totals = reads[best].sum() + fixed[0], sizes[best].sum() + fixed[1], errors[best].sum() + routing_error
+            per_token = max(reads[best].sum(), work[best].sum()) + fixed[0]
+            totals = per_token, sizes[best].sum() + fixed[1], errors[best].sum() + routing_error
             yield Allocation(chosen, share, *map(float, totals))

@@ -26,7 +26,7 @@ from pymoe.quality.perplexity import measure_runs
 from pymoe.quality.tuning import Tuner
 
 _CHUNKS, _SENSING_CHUNKS, _TUNING_CHUNKS, _CHECKING_CHUNKS = 40, 3, 6, 6
-_SHARES = [share / 20 for share in range(8, 20)]
+_SHARES = [share / 40 for share in range(16, 40)]
 #: A schedule's cost varies with the text, so a budget leaves this much of it unspent.
 _SLACK = 0.025
 
