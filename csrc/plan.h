@@ -24,6 +24,7 @@ typedef struct {
     const float *bias;            /* [count][rows] or NULL */
     size_t stride;
     int format, count, rows, columns;
+    bool woven; /* as in kernels/weaving.h */
 } pm_matrix;
 
 /* Operands are named in each op's file under ops/. */

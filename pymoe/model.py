@@ -52,6 +52,7 @@ def load(
     draft: str = "auto",
     draft_model: str | os.PathLike[str] | None = None,
     exact_head: bool = False,
+    repack: bool = False,
 ) -> "Model":
     """Open a GGUF file, a checkpoint folder or a Hub id. `progress` shows downloads and conversions on a terminal.
 
@@ -59,9 +60,10 @@ def load(
     gets one unless it is "off". `prefer_resident` then gives experts in memory that lead in the router's logits.
     Up to `parallel` replies share each step, and earlier prompts are kept for reuse in up to `cache_ram` bytes.
     `draft` says where guesses of the next tokens come from, and `draft_model` is a draft head or a small model for
-    them. `exact_head` multiplies by the whole output matrix in every step.
+    them. `exact_head` multiplies by the whole output matrix in every step. `repack` copies the weights into an
+    order that is quicker with AVX2.
     """
-    place = placement_for(memory_budget, prefer_resident)
+    place = placement_for(memory_budget, prefer_resident, repack)
     engine = Engine(resolve(source, progress), threads, override_kv, (cache_type_k, cache_type_v), place)
     drafts = DraftSources(
         engine, draft, None if draft_model is None else resolve(draft_model, progress, heads=True), exact_head

@@ -1,7 +1,7 @@
 /* Picking fields out of blocks, for unpacking routines. Every vector has a row in each lane. */
 #pragma once
 
-#include "simd/simd.h"
+#include "kernels/weaving.h"
 
 #define EACH_BYTE(value) (0x01010101u * (value))
 
@@ -15,22 +15,22 @@ INLINE vf unsigned_byte(vu words, int byte) { return to_floats((vi)(words >> 8 *
 INLINE vf signed_byte(vu words, int byte) { return to_floats((vi)(words << (24 - 8 * byte)) >> 24); }
 
 /* The F16 that a block starts with. */
-INLINE vf opening_half(const uint8_t *block, size_t stride) {
+INLINE vf opening_half(row_blocks block) {
     vu head[4];
-    load_rows(block, stride, head);
+    load_field(block, 0, head);
     return low_halves(head[0]);
 }
 
 /* 32 bytes of each row. */
-INLINE void load_wide_rows(const uint8_t *first, size_t stride, vu words[8]) {
-    load_rows(first, stride, words);
-    load_rows(first + 16, stride, words + 4);
+INLINE void load_wide_field(row_blocks block, int first, vu words[8]) {
+    load_field(block, first, words);
+    load_field(block, first + 16, words + 4);
 }
 
 /* 16 bytes that hold weights 0 to 15 in their low nibbles and 16 to 31 in their high ones. */
-INLINE void load_nibbles(const uint8_t *first, size_t stride, vu codes[8]) {
+INLINE void load_nibbles(row_blocks block, int first, vu codes[8]) {
     vu packed[4];
-    load_rows(first, stride, packed);
+    load_field(block, first, packed);
     UNROLLED for (int j = 0; j < 4; j++) {
         codes[j] = byte_bits(packed[j], 0, 4, 0);
         codes[j + 4] = byte_bits(packed[j], 4, 4, 0);

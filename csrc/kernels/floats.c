@@ -94,8 +94,8 @@ FLOAT_FORMAT(BF16)
 FLOAT_FORMAT(F8)
 
 void PER_ISA(pm_install_floats)(pm_format formats[PM_FORMAT_LIMIT]) {
-    formats[0] = (pm_format){1, 4, multiply_F32, dequantize_F32};
-    formats[1] = (pm_format){1, 2, multiply_F16, dequantize_F16};
-    formats[30] = (pm_format){1, 2, multiply_BF16, dequantize_BF16};
-    formats[43] = (pm_format){1, 1, multiply_F8, dequantize_F8};
+    formats[0] = (pm_format){1, 4, multiply_F32, .dequantize = dequantize_F32};
+    formats[1] = (pm_format){1, 2, multiply_F16, .dequantize = dequantize_F16};
+    formats[30] = (pm_format){1, 2, multiply_BF16, .dequantize = dequantize_BF16};
+    formats[43] = (pm_format){1, 1, multiply_F8, .dequantize = dequantize_F8};
 }

@@ -27,8 +27,8 @@ GRID(iq3_xxs, IQ3_XXS_GRID, QUARTET, 256, 32)
 GRID(iq3_s, IQ3_S_GRID, QUARTET, 512, 16)
 #undef GRID_CODES
 
-INLINE void load_many_rows(const uint8_t *first, size_t stride, vu *words, int count) {
-    UNROLLED for (int word = 0; word < count; word += 8) load_wide_rows(first + 4 * word, stride, words + word);
+INLINE void load_long_field(row_blocks block, int first, vu *words, int count) {
+    UNROLLED for (int word = 0; word < count; word += 8) load_wide_field(block, first + 4 * word, words + word);
 }
 
 /* Field g in the low bits, where fields of `width` bits fill some words. */
@@ -42,10 +42,10 @@ INLINE vf odd_scale(vu words, int first, int count) {
 }
 
 /* F16 scale, then for each group four index bytes and a word of 4 x 7 signs and a 4-bit scale. */
-INLINE void unpack_iq2_xxs(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_iq2_xxs(row_blocks block, code_sink *sink) {
     vu words[16];
-    const vf scale = opening_half(block, stride) * 0.125f;
-    load_many_rows(block + 2, stride, words, 16);
+    const vf scale = opening_half(block) * 0.125f;
+    load_long_field(block, 2, words, 16);
     held_octets held[8];
     UNROLLED for (int g = 0; g < 8; g++)
         hold_octets(grid_iq2_xxs(SEVEN_SIGNS), indices_of_bytes(words[2 * g], (vu){0}, 0, 0), held + g);
@@ -59,11 +59,11 @@ INLINE void unpack_iq2_xxs(const uint8_t *block, size_t stride, code_sink *sink)
 LANE_FORMAT(iq2_xxs, .block = 256, .block_bytes = 66, .bits = 7, .zero = 64, .runs = 1)
 
 /* F16 scale, for each octet 9 bits of index and 7 signs, then sixteen 4-bit scales. */
-INLINE void unpack_iq2_xs(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_iq2_xs(row_blocks block, code_sink *sink) {
     vu words[16], tail[4];
-    const vf scale = opening_half(block, stride) * 0.125f;
-    load_rows(block + 58, stride, tail);
-    load_many_rows(block + 2, stride, words, 16);
+    const vf scale = opening_half(block) * 0.125f;
+    load_field(block, 58, tail);
+    load_long_field(block, 2, words, 16);
     held_octets held[8];
     UNROLLED for (int g = 0; g < 8; g++)
         hold_octets(grid_iq2_xs(SEVEN_SIGNS), indices_of_words(words[2 * g], words[2 * g + 1]), held + g);
@@ -77,11 +77,11 @@ INLINE void unpack_iq2_xs(const uint8_t *block, size_t stride, code_sink *sink) 
 LANE_FORMAT(iq2_xs, .block = 256, .block_bytes = 74, .bits = 7, .zero = 64, .runs = 2)
 
 /* F16 scale, 32 index bytes, 32 sign bytes, two high bits for each index, sixteen 4-bit scales. */
-INLINE void unpack_iq2_s(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_iq2_s(row_blocks block, code_sink *sink) {
     vu words[16], tail[4];
-    const vf scale = opening_half(block, stride) * 0.125f;
-    load_rows(block + 66, stride, tail);
-    load_many_rows(block + 2, stride, words, 16);
+    const vf scale = opening_half(block) * 0.125f;
+    load_field(block, 66, tail);
+    load_long_field(block, 2, words, 16);
     held_octets held[8];
     UNROLLED for (int g = 0; g < 8; g++)
         hold_octets(grid_iq2_s(EIGHT_SIGNS), indices_of_bytes(words[g], field_of(tail, g, 8), 0, 2), held + g);
@@ -95,10 +95,10 @@ INLINE void unpack_iq2_s(const uint8_t *block, size_t stride, code_sink *sink) {
 LANE_FORMAT(iq2_s, .block = 256, .block_bytes = 82, .bits = 7, .zero = 64, .runs = 2)
 
 /* F16 scale, 64 index bytes, then for each group a word of 4 x 7 signs and a 4-bit scale. */
-INLINE void unpack_iq3_xxs(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_iq3_xxs(row_blocks block, code_sink *sink) {
     vu words[24];
-    const vf scale = opening_half(block, stride) * 0.5f;
-    load_many_rows(block + 2, stride, words, 24);
+    const vf scale = opening_half(block) * 0.5f;
+    load_long_field(block, 2, words, 24);
     held_quartets held[8];
     UNROLLED for (int g = 0; g < 8; g++)
         hold_quartets(grid_iq3_xxs(SEVEN_SIGNS), words + 2 * g, (vu){0}, held + g);
@@ -112,11 +112,11 @@ INLINE void unpack_iq3_xxs(const uint8_t *block, size_t stride, code_sink *sink)
 LANE_FORMAT(iq3_xxs, .block = 256, .block_bytes = 98, .bits = 6, .zero = 32, .runs = 1)
 
 /* F16 scale, 64 index bytes, a high bit for each, 32 sign bytes, eight 4-bit scales. */
-INLINE void unpack_iq3_s(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_iq3_s(row_blocks block, code_sink *sink) {
     vu words[27];
-    const vf scale = opening_half(block, stride);
-    load_many_rows(block + 2, stride, words, 24);
-    load_rows(block + 94, stride, words + 23);
+    const vf scale = opening_half(block);
+    load_long_field(block, 2, words, 24);
+    load_field(block, 94, words + 23);
     vu scales = words[26];
     held_quartets held[8];
     UNROLLED for (int g = 0; g < 8; g++)
@@ -130,11 +130,11 @@ INLINE void unpack_iq3_s(const uint8_t *block, size_t stride, code_sink *sink) {
 LANE_FORMAT(iq3_s, .block = 256, .block_bytes = 110, .bits = 5, .zero = 16, .runs = 1)
 
 /* F16 scale, 32 index bytes, then for each group 4 x 3 high bits, a 3-bit scale and the sign of the added eighth. */
-INLINE void unpack_iq1_s(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_iq1_s(row_blocks block, code_sink *sink) {
     vu words[8], tail[4];
-    const vf scale = opening_half(block, stride) * 0.125f;
-    load_wide_rows(block + 2, stride, words);
-    load_rows(block + 34, stride, tail);
+    const vf scale = opening_half(block) * 0.125f;
+    load_wide_field(block, 2, words);
+    load_field(block, 34, tail);
     held_octets held[8];
     UNROLLED for (int g = 0; g < 8; g++)
         hold_octets(grid_iq1(ONE_NUDGE), indices_of_bytes(words[g], field_of(tail, g, 16), 0, 3), held + g);
@@ -149,11 +149,11 @@ LANE_FORMAT(iq1_s, .block = 256, .block_bytes = 50, .bits = 5, .zero = 16, .runs
 
 /* 32 index bytes, for each 3 high bits and the sign of the added eighth, then four 16-bit words of 4 x 3-bit scales
  * and a nibble of the F16 scale. */
-INLINE void unpack_iq1_m(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_iq1_m(row_blocks block, code_sink *sink) {
     vu words[8], high[4], tail[4], half = {0};
-    load_wide_rows(block, stride, words);
-    load_rows(block + 32, stride, high);
-    load_rows(block + 40, stride, tail);
+    load_wide_field(block, 0, words);
+    load_field(block, 32, high);
+    load_field(block, 40, tail);
     UNROLLED for (int i = 0; i < 4; i++) half |= moved(tail[2 + i / 2], i % 2 * 16 + 12, 4 * i) & 15u << 4 * i;
     const vf scale = low_halves(half) * 0.125f;
     held_octets held[8];

@@ -8,9 +8,9 @@ typedef struct {
     vu scales[2], minimums[2]; /* a byte for each group */
 } six_bit_head;
 
-INLINE six_bit_head load_six_bit_head(const uint8_t *block, size_t stride) {
+INLINE six_bit_head load_six_bit_head(row_blocks block) {
     vu words[4];
-    load_rows(block, stride, words);
+    load_field(block, 0, words);
     return (six_bit_head){
         .scale = low_halves(words[0]),
         .minus_minimum = -low_halves(words[0] >> 16),
@@ -20,12 +20,11 @@ INLINE six_bit_head load_six_bit_head(const uint8_t *block, size_t stride) {
 }
 
 /* Each 32 bytes of nibbles hold two groups, low nibbles first. Bit g of `fifth_bits` belongs to group g. */
-INLINE void unpack_nibble_pairs(const uint8_t *block, const uint8_t *nibbles, size_t stride, const vu *fifth_bits,
-                                code_sink *sink) {
-    const six_bit_head head = load_six_bit_head(block, stride);
+INLINE void unpack_nibble_pairs(row_blocks block, int nibbles, const vu *fifth_bits, code_sink *sink) {
+    const six_bit_head head = load_six_bit_head(block);
     vu packed[8];
     UNROLLED for (int g = 0; g < 8; g++) {
-        if (g % 2 == 0) load_wide_rows(nibbles + 16 * g, stride, packed);
+        if (g % 2 == 0) load_wide_field(block, nibbles + 16 * g, packed);
         code_group group = {
             .scale = {head.scale * unsigned_byte(head.scales[g / 4], g % 4)},
             .offset = {head.minus_minimum * unsigned_byte(head.minimums[g / 4], g % 4)},
@@ -38,28 +37,28 @@ INLINE void unpack_nibble_pairs(const uint8_t *block, const uint8_t *nibbles, si
     }
 }
 
-INLINE void unpack_q4_k(const uint8_t *block, size_t stride, code_sink *sink) {
-    unpack_nibble_pairs(block, block + 16, stride, NULL, sink);
+INLINE void unpack_q4_k(row_blocks block, code_sink *sink) {
+    unpack_nibble_pairs(block, 16, NULL, sink);
 }
 LANE_FORMAT(q4_k, .block = 256, .block_bytes = 144, .bits = 4, .offsets = true, .runs = 1)
 
-INLINE void unpack_q5_k(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_q5_k(row_blocks block, code_sink *sink) {
     vu fifth_bits[8];
-    load_wide_rows(block + 16, stride, fifth_bits);
-    unpack_nibble_pairs(block, block + 48, stride, fifth_bits, sink);
+    load_wide_field(block, 16, fifth_bits);
+    unpack_nibble_pairs(block, 48, fifth_bits, sink);
 }
 LANE_FORMAT(q5_k, .block = 256, .block_bytes = 176, .bits = 5, .offsets = true, .runs = 1)
 
 /* 128 bytes of low nibbles, 64 of high bit pairs, 16 signed scales, F16 scale. Each half stands alone. */
-INLINE void unpack_q6_k(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_q6_k(row_blocks block, code_sink *sink) {
     vu scales[4], tail[4], low[16], high[8];
-    load_rows(block + 192, stride, scales);
-    load_rows(block + 194, stride, tail);
+    load_field(block, 192, scales);
+    load_field(block, 194, tail);
     const vf scale = low_halves(tail[3] >> 16);
     UNROLLED for (int g = 0; g < 8; g++) {
         const int half = g / 4, quarter = g % 4;
-        if (quarter == 0) load_wide_rows(block + 128 + 32 * half, stride, high);
-        if (quarter < 2) load_wide_rows(block + 64 * half + 32 * quarter, stride, low + 8 * quarter);
+        if (quarter == 0) load_wide_field(block, 128 + 32 * half, high);
+        if (quarter < 2) load_wide_field(block, 64 * half + 32 * quarter, low + 8 * quarter);
         code_group group = {.scale = {scale * signed_byte(scales[g / 2], g % 2 * 2),
                                       scale * signed_byte(scales[g / 2], g % 2 * 2 + 1)}};
         UNROLLED for (int j = 0; j < 8; j++)
@@ -68,7 +67,7 @@ INLINE void unpack_q6_k(const uint8_t *block, size_t stride, code_sink *sink) {
         emit(sink, &group);
     }
 }
-LANE_FORMAT(q6_k, .block = 256, .block_bytes = 210, .bits = 6, .zero = 32, .runs = 2)
+LANE_FORMAT(q6_k, .block = 256, .block_bytes = 210, .bits = 6, .zero = 32, .runs = 2, .ends_odd = true)
 
 void PER_ISA(pm_install_k_quants)(pm_format formats[PM_FORMAT_LIMIT]) {
     formats[12] = format_q4_k();

@@ -6,12 +6,13 @@
 #pragma once
 
 #include "kernels/tiles.h"
+#include "kernels/weaving.h"
 
 enum { UNPACK_COST = 2 }; /* unpacking takes about as long as multiplying this many tokens */
 
 typedef struct {
     code_layout layout;
-    bool direct;
+    bool direct, woven;
     const pm_block *input; /* direct: the token's next block, the rows' totals, and what to fetch */
     vf total;
     uintptr_t fetch_from[FETCH_PASSES];
@@ -30,7 +31,7 @@ INLINE void emit(code_sink *sink, code_group *group) {
         multiply_group(group, &sink->input, totals, zero_shift(layout), 1, 1, layout.bits, bias_of(layout),
                        layout.runs);
         sink->total = totals[0][0];
-        fetch_here(&sink->fetch_from[1], bytes);
+        if (!sink->woven) fetch_here(&sink->fetch_from[1], bytes);
         /* Q8_0 has the least work for each byte, so it asks fastest and has the most requests dropped.
          * Narrower vectors ask more slowly, and there a third pass costs more instructions than it saves waits. */
         if (LANES == 16 && layout.block_bytes > layout.block) fetch_here(&sink->fetch_from[2], bytes);
@@ -60,7 +61,7 @@ static void fill_ragged(fill_function *fill, const uint8_t *rows, size_t stride,
 }
 
 static void multiply_by_panels(const pm_product *product, code_layout layout, fill_function *fill,
-                               tile_function *tile) {
+                               tile_function *tile, bool woven) {
     code_panel panel;
     panel.zero_shift = zero_shift(layout);
     const int block_groups = layout.block / PM_GROUP, groups = product->columns / PM_GROUP;
@@ -76,7 +77,8 @@ static void multiply_by_panels(const pm_product *product, code_layout layout, fi
         for (work.first_group = 0; work.first_group < groups; work.first_group += PANEL_GROUPS) {
             work.groups = at_most(PANEL_GROUPS, groups - work.first_group);
             work.ahead.pace = fill_pace;
-            const uint8_t *columns = product->weights + work.first_group / block_groups * layout.block_bytes;
+            const uint8_t *columns =
+                product->weights + work.first_group / block_groups * layout.block_bytes * (woven ? LANES : 1);
             for (int v = 0; v < TILE_VECTORS; v++) {
                 const int count = product->rows - row - v * LANES, blocks = work.groups / block_groups;
                 const uint8_t *rows = count > 0 ? columns + (size_t)(row + v * LANES) * product->stride : columns;
@@ -123,21 +125,28 @@ static void dequantize_by_panels(const uint8_t *blocks, float *values, size_t co
     }
 }
 
-/* Make `format_NAME` from `unpack_NAME(const uint8_t *block, size_t stride, code_sink *sink)` and a code_layout. */
-#define LANE_FORMAT(name, ...)                                                                                         \
-    INLINE code_layout layout_##name(void) { return (code_layout){__VA_ARGS__}; }                                      \
-    static void fill_##name(const uint8_t *rows, size_t stride, int blocks, code_group *groups, fetcher *ahead) {      \
-        code_sink sink = {.layout = layout_##name(), .ahead = ahead, .unpacked = groups};                              \
-        ROLLED for (int b = 0; b < blocks; b++) unpack_##name(rows + b * sink.layout.block_bytes, stride, &sink);      \
+INLINE int lead_of(code_layout layout) { return layout.ends_odd ? 0 : layout.block_bytes % 4; }
+
+INLINE row_blocks blocks_at(const uint8_t *rows, size_t stride, int block, const code_sink *sink) {
+    const int bytes = sink->layout.block_bytes;
+    return (row_blocks){rows + block * bytes * (sink->woven ? LANES : 1), stride, bytes, lead_of(sink->layout),
+                        sink->woven};
+}
+
+#define LANE_PRODUCT(name, form, is_woven)                                                                             \
+    static void fill_##form##_##name(const uint8_t *rows, size_t stride, int blocks, code_group *groups,               \
+                                     fetcher *ahead) {                                                                 \
+        code_sink sink = {.layout = layout_##name(), .woven = is_woven, .ahead = ahead, .unpacked = groups};           \
+        ROLLED for (int b = 0; b < blocks; b++) unpack_##name(blocks_at(rows, stride, b, &sink), &sink);               \
     }                                                                                                                  \
-    static void multiply_##name(const pm_product *product) {                                                           \
+    static void multiply_##form##_##name(const pm_product *product) {                                                  \
         if (product->tokens > 1 || product->rows % LANES) {                                                            \
-            multiply_by_panels(product, layout_##name(), fill_##name, tile_for(layout_##name()));                      \
+            multiply_by_panels(product, layout_##name(), fill_##form##_##name, tile_for(layout_##name()), is_woven);   \
             return;                                                                                                    \
         }                                                                                                              \
-        code_sink sink = {.layout = layout_##name(), .direct = true};                                                  \
+        code_sink sink = {.layout = layout_##name(), .direct = true, .woven = is_woven};                               \
         const size_t step = (size_t)(LANES * sink.layout.block_bytes);                                                 \
-        fetcher ahead = start_fetching(product, LANES, step);                                                          \
+        fetcher ahead = start_fetching(product, is_woven ? 0 : LANES, step);                                           \
         const size_t stride = product->stride;                                                                         \
         const int blocks = product->columns / sink.layout.block;                                                       \
         ROLLED for (int row = 0; row < product->rows; row += LANES) {                                                  \
@@ -146,14 +155,22 @@ static void dequantize_by_panels(const uint8_t *blocks, float *values, size_t co
             sink.total = (vf){0};                                                                                      \
             ROLLED for (int b = 0; b < blocks; b++) {                                                                  \
                 take_bytes(&ahead, step, sink.fetch_from);                                                             \
-                unpack_##name(rows + b * sink.layout.block_bytes, stride, &sink);                                      \
+                unpack_##name(blocks_at(rows, stride, b, &sink), &sink);                                               \
             }                                                                                                          \
             store(product->sums + row, sink.total);                                                                    \
         }                                                                                                              \
-    }                                                                                                                  \
+    }
+
+/* Make `format_NAME` from `unpack_NAME(row_blocks block, code_sink *sink)` and a code_layout. */
+#define LANE_FORMAT(name, ...)                                                                                         \
+    INLINE code_layout layout_##name(void) { return (code_layout){__VA_ARGS__}; }                                      \
+    LANE_PRODUCT(name, stored, false)                                                                                  \
+    LANE_PRODUCT(name, woven, true)                                                                                    \
     static void dequantize_##name(const uint8_t *blocks, float *values, size_t count) {                                \
-        dequantize_by_panels(blocks, values, count, layout_##name(), fill_##name);                                     \
+        dequantize_by_panels(blocks, values, count, layout_##name(), fill_stored_##name);                              \
     }                                                                                                                  \
     INLINE pm_format format_##name(void) {                                                                             \
-        return (pm_format){layout_##name().block, layout_##name().block_bytes, multiply_##name, dequantize_##name};    \
+        const code_layout layout = layout_##name();                                                                    \
+        return (pm_format){layout.block, layout.block_bytes, multiply_stored_##name, dequantize_##name,                \
+                           {WEAVES ? multiply_woven_##name : NULL, LANES, lead_of(layout)}};                           \
     }

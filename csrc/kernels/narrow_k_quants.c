@@ -3,13 +3,13 @@
 #include "kernels/lanes.h"
 
 /* 16 bytes with a scale in the low nibble and a minimum in the high, 64 of bit pairs, two F16 factors. */
-INLINE void unpack_q2_k(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_q2_k(row_blocks block, code_sink *sink) {
     vu scales[4], tail[4], pairs[8];
-    load_rows(block, stride, scales);
-    load_rows(block + 68, stride, tail);
+    load_field(block, 0, scales);
+    load_field(block, 68, tail);
     const vf scale = low_halves(tail[3]), minus_minimum = -low_halves(tail[3] >> 16);
     UNROLLED for (int g = 0; g < 8; g++) {
-        if (g % 4 == 0) load_wide_rows(block + 16 + 8 * g, stride, pairs);
+        if (g % 4 == 0) load_wide_field(block, 16 + 8 * g, pairs);
         code_group group;
         /* Odd groups stay two bits up, under a quarter of the scale: that spares their shifts. */
         UNROLLED for (int j = 0; j < 8; j++) group.codes[j] = byte_bits(pairs[j], g % 4 * 2, 2, g % 2 * 2);
@@ -24,17 +24,17 @@ INLINE void unpack_q2_k(const uint8_t *block, size_t stride, code_sink *sink) {
 LANE_FORMAT(q2_k, .block = 256, .block_bytes = 84, .bits = 4, .offsets = true, .runs = 2)
 
 /* 32 bytes whose bit g is the third bit for group g, 64 of bit pairs, sixteen 6-bit scales, F16 scale. */
-INLINE void unpack_q3_k(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_q3_k(row_blocks block, code_sink *sink) {
     vu tail[4], third_bits[8], pairs[8], scales[4];
-    load_rows(block + 94, stride, tail);
+    load_field(block, 94, tail);
     const vf scale = low_halves(tail[3] >> 16);
     UNROLLED for (int word = 0; word < 3; word++) tail[word] = tail[word] >> 16 | tail[word + 1] << 16;
     UNROLLED for (int word = 0; word < 4; word++)
         scales[word] =
             (vu)((vb)(byte_bits(tail[word % 2], word / 2 * 4, 4, 0) | byte_bits(tail[2], 2 * word, 2, 4)) - 32);
-    load_wide_rows(block, stride, third_bits);
+    load_wide_field(block, 0, third_bits);
     UNROLLED for (int g = 0; g < 8; g++) {
-        if (g % 4 == 0) load_wide_rows(block + 32 + 8 * g, stride, pairs);
+        if (g % 4 == 0) load_wide_field(block, 32 + 8 * g, pairs);
         code_group group = {.scale = {scale * signed_byte(scales[g / 2], g % 2 * 2),
                                       scale * signed_byte(scales[g / 2], g % 2 * 2 + 1)}};
         UNROLLED for (int j = 0; j < 8; j++)
@@ -42,7 +42,7 @@ INLINE void unpack_q3_k(const uint8_t *block, size_t stride, code_sink *sink) {
         emit(sink, &group);
     }
 }
-LANE_FORMAT(q3_k, .block = 256, .block_bytes = 110, .bits = 3, .zero = 4, .runs = 2)
+LANE_FORMAT(q3_k, .block = 256, .block_bytes = 110, .bits = 3, .zero = 4, .runs = 2, .ends_odd = true)
 
 void PER_ISA(pm_install_narrow_k_quants)(pm_format formats[PM_FORMAT_LIMIT]) {
     formats[10] = format_q2_k();

@@ -37,4 +37,9 @@ typedef struct {
     int block, block_bytes; /* a block of 1 marks a float format, and 0 a format without kernels */
     void (*multiply)(const pm_product *product);
     void (*dequantize)(const uint8_t *blocks, float *values, size_t count);
+    /* For a copy in the order of weaving.h, in whole strips of `rows` with nothing between them; or NULL. */
+    struct {
+        void (*multiply)(const pm_product *product);
+        int rows, lead;
+    } woven;
 } pm_format;

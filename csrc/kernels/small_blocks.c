@@ -3,19 +3,19 @@
 #include "kernels/lanes.h"
 
 /* F16 scale, 16 bytes of nibbles. */
-INLINE void unpack_q4_0(const uint8_t *block, size_t stride, code_sink *sink) {
-    code_group group = {.scale = {opening_half(block, stride)}};
-    load_nibbles(block + 2, stride, group.codes);
+INLINE void unpack_q4_0(row_blocks block, code_sink *sink) {
+    code_group group = {.scale = {opening_half(block)}};
+    load_nibbles(block, 2, group.codes);
     emit(sink, &group);
 }
 LANE_FORMAT(q4_0, .block = 32, .block_bytes = 18, .bits = 4, .zero = 8, .runs = 1)
 
 /* F16 scale, F16 offset, 16 bytes of nibbles. */
-INLINE void unpack_q4_1(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_q4_1(row_blocks block, code_sink *sink) {
     vu head[4];
-    load_rows(block, stride, head);
+    load_field(block, 0, head);
     code_group group = {.scale = {low_halves(head[0])}, .offset = {low_halves(head[0] >> 16)}};
-    load_nibbles(block + 4, stride, group.codes);
+    load_nibbles(block, 4, group.codes);
     emit(sink, &group);
 }
 LANE_FORMAT(q4_1, .block = 32, .block_bytes = 20, .bits = 4, .offsets = true, .runs = 1)
@@ -29,42 +29,42 @@ INLINE void add_fifth_bits(vu codes[8], const vu head[2], int first) {
 }
 
 /* F16 scale, 32 fifth bits, 16 bytes of nibbles. */
-INLINE void unpack_q5_0(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_q5_0(row_blocks block, code_sink *sink) {
     vu head[4];
-    load_rows(block, stride, head);
+    load_field(block, 0, head);
     code_group group = {.scale = {low_halves(head[0])}};
-    load_nibbles(block + 6, stride, group.codes);
+    load_nibbles(block, 6, group.codes);
     add_fifth_bits(group.codes, head, 2);
     emit(sink, &group);
 }
 LANE_FORMAT(q5_0, .block = 32, .block_bytes = 22, .bits = 5, .zero = 16, .runs = 1)
 
 /* F16 scale, F16 offset, 32 fifth bits, 16 bytes of nibbles. */
-INLINE void unpack_q5_1(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_q5_1(row_blocks block, code_sink *sink) {
     vu head[4];
-    load_rows(block, stride, head);
+    load_field(block, 0, head);
     code_group group = {.scale = {low_halves(head[0])}, .offset = {low_halves(head[0] >> 16)}};
-    load_nibbles(block + 8, stride, group.codes);
+    load_nibbles(block, 8, group.codes);
     add_fifth_bits(group.codes, head, 4);
     emit(sink, &group);
 }
 LANE_FORMAT(q5_1, .block = 32, .block_bytes = 24, .bits = 5, .offsets = true, .runs = 1)
 
 /* F16 scale, 32 signed bytes. */
-INLINE void unpack_q8_0(const uint8_t *block, size_t stride, code_sink *sink) {
-    code_group group = {.scale = {opening_half(block, stride)}};
-    load_wide_rows(block + 2, stride, group.codes);
+INLINE void unpack_q8_0(row_blocks block, code_sink *sink) {
+    code_group group = {.scale = {opening_half(block)}};
+    load_wide_field(block, 2, group.codes);
     emit(sink, &group);
 }
 LANE_FORMAT(q8_0, .block = 32, .block_bytes = 34, .bits = 8, .runs = 1)
 
 /* A byte e for the scale 2^(e - 127), then 16 bytes of E2M1 nibbles. */
-INLINE void unpack_mxfp4(const uint8_t *block, size_t stride, code_sink *sink) {
+INLINE void unpack_mxfp4(row_blocks block, code_sink *sink) {
     vu head[4];
-    load_rows(block, stride, head);
+    load_field(block, 0, head);
     const vi exponent = (vi)(head[0] & 0xff);
     code_group group = {.scale = {choose(exponent < 2, (vf)((exponent + 1) << 21), (vf)((vu)(exponent - 1) << 23))}};
-    load_nibbles(block + 1, stride, group.codes);
+    load_nibbles(block, 1, group.codes);
     double_e2m1(group.codes);
     emit(sink, &group);
 }

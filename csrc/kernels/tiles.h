@@ -16,6 +16,7 @@ typedef struct {
     int zero;     /* 0 or a power of two */
     bool offsets; /* never together with a zero */
     int runs;     /* scales in a group: 1 or 2 */
+    bool ends_odd; /* bytes that make no whole word come last, and not first */
 } code_layout;
 
 typedef struct {

@@ -81,16 +81,17 @@ static pm_sums multiply_next(stream *s, const pm_matrix *matrix, batch b, int pa
     const int row = panel * s->share.panel_rows, rows = min_int(s->share.panel_rows, matrix->rows - row);
     const uint8_t *weights = s->coming[0];
     look_further(s);
-    format->multiply(&(pm_product){weights,
-                                   {s->coming[0], s->coming[1]},
-                                   &s->ahead->fetched,
-                                   matrix->stride,
-                                   (size_t)(matrix->columns / format->block) * (size_t)format->block_bytes,
-                                   rows,
-                                   matrix->columns,
-                                   b.count,
-                                   inputs,
-                                   sums});
+    const pm_product product = {weights,
+                                {s->coming[0], s->coming[1]},
+                                &s->ahead->fetched,
+                                matrix->stride,
+                                (size_t)(matrix->columns / format->block) * (size_t)format->block_bytes,
+                                rows,
+                                matrix->columns,
+                                b.count,
+                                inputs,
+                                sums};
+    (matrix->woven ? format->woven.multiply : format->multiply)(&product);
     return (pm_sums){sums, matrix->bias ? matrix->bias + (size_t)b.slice * matrix->rows + row : NULL,
                      matrix->scales ? matrix->scales[b.slice] : 1, rows, b.count};
 }

@@ -64,7 +64,7 @@ def speed_table(rows: Sequence[Row]) -> str:
 def _settings(row: Row) -> str:
     """As flags. Those that are off are left out."""
     flags = {"-lec": "expert_layers", "-ctk": "type_k", "-ctv": "type_v"}
-    for field in "expert_floor", "expert_rescale", "memory_budget", "prefer_resident", "override_kv":
+    for field in "expert_floor", "expert_rescale", "memory_budget", "prefer_resident", "repack", "override_kv":
         flags[f"--{field.replace('_', '-')}"] = field
     return " ".join(
         flag if row[field] is True else f"{flag} {row[field]}" for flag, field in flags.items() if row[field]

@@ -95,6 +95,7 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
         "expert_rescale": schedule.rescale,
         "memory_budget": engine.placement.reads.budget if engine.placement.reads else None,
         "prefer_resident": args.prefer_resident,
+        "repack": bool(engine.placement.copies),
         "override_kv": " ".join(args.override_kv or ()),
     }
     tensors = engine.file.tensors.values()

@@ -35,8 +35,8 @@ def run_distributed(
 def _open(
     leader: Leader, args: argparse.Namespace, threads: int | None, overrides: Any, cache_types: tuple[str, str]
 ) -> Engine:
-    if args.memory_budget not in (None, "off") or args.prefer_resident:
+    if args.memory_budget not in (None, "off") or args.prefer_resident or args.repack:
         raise InputError(
-            "--distributed keeps every expert in memory, so --memory-budget and --prefer-resident do not apply"
+            "--distributed places the experts itself, so --memory-budget, --prefer-resident and --repack do not apply"
         )
     return leader.open(args.model, threads, overrides, cache_types, progress=True)

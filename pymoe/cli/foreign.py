@@ -17,7 +17,7 @@ _WITHOUT_EFFECT = {
     "pymoe chooses that itself": """
         -b= --batch-size= -ub= --ubatch-size= -tb= --threads-batch= -td= -tbd= --no-mmap --mlock -mmp= -lm=
         --load-mode= --numa= --prio= --poll= --cache-reuse= --swa-full -ctxcp= --ctx-checkpoints= -cms= -sps=
-        --no-warmup --warmup -rtr? --repack? --no-repack -nr -amb= --keep= --threads-http= -to= --timeout= -ctkd=
+        --no-warmup --warmup --no-repack -nr -amb= --keep= --threads-http= -to= --timeout= -ctkd=
         -ctvd=
     """,
     "drafts are on, and pymoe chooses their length": """

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,17 @@ def integer(text: str) -> int:
         raise argparse.ArgumentTypeError(f"invalid int value: {text!r:.40}") from None
 
 
+class _Repack(argparse.Action):
+    """llama-bench gives it a value, and other programs do not. So the word after it may be the model."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        namespace.repack = value not in ("0", "off")
+        if value not in (None, "0", "1", "off", "on"):
+            if not hasattr(namespace, "named_models") or re.fullmatch("[01,]+", value):
+                parser.error(f"{flag} is followed by {value!r:.40}; expected 0, 1 or nothing")
+            namespace.named_models = [*namespace.named_models, value]
+
+
 def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...] = ()) -> None:
     """`skip` names, by their first spelling, the flags that the command defines in its own way."""
     group = parser.add_argument_group("running the model")
@@ -85,6 +97,16 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
         metavar="LEAD",
         help="under a budget, add this to the router's logit of each expert in memory; changes results",
     )
+    add(
+        "--repack",
+        "-rtr",
+        "--run-time-repack",
+        action=_Repack,
+        nargs="?",
+        default=False,
+        metavar="0|1",
+        help="copy the weights into an order that is quicker with AVX2",
+    )
     add("-ctk", "--cache-type-k", choices=CACHE_TYPES, default="i16", help="how keys are cached (default: i16)")
     add("-ctv", "--cache-type-v", choices=CACHE_TYPES, default="i16", help="how values are cached (default: i16)")
 
@@ -94,7 +116,7 @@ def open_engine(args: argparse.Namespace, threads: int | None = None, reads_in: 
     settings = threads or args.threads, parse_overrides(args.override_kv), (args.cache_type_k, args.cache_type_v)
     if hasattr(args, "open_shared"):
         return args.open_shared(*settings)
-    place = placement_for(args.memory_budget, args.prefer_resident) if reads_in else None
+    place = placement_for(args.memory_budget, args.prefer_resident, args.repack) if reads_in else None
     engine = Engine(resolve(args.model, progress=True), *settings, place)
     if isinstance(output := getattr(args, "output", None), str) and args.command != "bench":
         refuse_replacing(output, *engine.file.paths)

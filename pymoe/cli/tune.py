@@ -21,6 +21,7 @@ _UNUSED = {
     "expert_rescale": None,
     "memory_budget": "off",
     "prefer_resident": 0,
+    "repack": False,
 }
 
 

@@ -14,7 +14,8 @@ class Product:
     """Runs on a runner's threads, and may read the cache that `layout` describes. One thread uses it at a time."""
 
     def __init__(self, output: Value, runner: Runner, capacity: int = 64, layout: CacheLayout | None = None) -> None:
-        self._program = Program(output, runner.kernels, runner.workers, capacity=capacity, layout=layout)
+        copies = runner.placement.copies
+        self._program = Program(output, runner.kernels, runner.workers, capacity=capacity, layout=layout, copies=copies)
 
     @classmethod
     def of(cls, matrix: Matrix, runner: Runner, cap: float = 0) -> "Product":

@@ -1,6 +1,6 @@
 """A graph compiled for the runtime: stages of ops, with a place in memory for every value."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,8 @@ class Program:
     """Runs steps of up to `capacity` tokens, each routed to at most `slots` experts. One thread uses it at a time.
 
     The outputs of `kept` ops can be read after a run. With `experts_apart`, each layer's "glu" and "down" are two
-    stages of their own that can be run again and again, as experts come and go.
+    stages of their own that can be run again and again, as experts come and go. Products read the `copies` of
+    the matrices that have one.
     """
 
     def __init__(
@@ -71,10 +72,11 @@ class Program:
         layout: CacheLayout | None = None,
         kept: Collection[Op] = (),
         experts_apart: bool = False,
+        copies: Mapping[Matrix, Matrix] | None = None,
         arena: Callable[[int], np.ndarray] = reserve,
     ) -> None:
         self.capacity, self.slots, self.workers, self.output = capacity, slots, workers, output
-        kept_ops = set(kept)
+        kept_ops, self._copies = set(kept), copies or {}
         plan = plan_stages(output.graph, output.op, kept_ops, experts_apart)
         self.stages, self.tail = plan.stages, plan.tail
         self.stage_of = {op: number for number, stage in enumerate(plan.stages) for op in stage}
@@ -130,7 +132,7 @@ class Program:
     def _compile(self, op: Op, layout: CacheLayout | None, tail: bool) -> _runtime.Op:
         slots = self.slots if op.routing or op.kind == Kind.ROUTE else 0
         options = layout.options(op) if layout else op.options
-        matrices = [_describe(matrix) for matrix in op.matrices]
+        matrices = [_describe(each if op.kind == Kind.EMBED else self._copies.get(each, each)) for each in op.matrices]
         return _runtime.Op(op.kind, options, matrices, op.layer or 0, op.heads, op.width, slots, tail)
 
     def _place_values(self, kept: set[Op], experts_apart: bool) -> tuple[int, int]:
@@ -187,4 +189,12 @@ def _bytes_of(op: Op, count: int) -> int:
 
 def _describe(matrix: Matrix) -> tuple[int, ...]:
     tables = address(matrix.addresses), address(matrix.scales), address(matrix.bias)
-    return *tables, matrix.slices[0].strides[0], matrix.format.id, matrix.count, matrix.rows, matrix.columns
+    return (
+        *tables,
+        matrix.slices[0].strides[0],
+        matrix.format.id,
+        matrix.count,
+        matrix.rows,
+        matrix.columns,
+        matrix.woven,
+    )

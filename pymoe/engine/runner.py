@@ -150,6 +150,7 @@ class Runner:
                 layout=self.storage.layout,
                 kept=kept,
                 experts_apart=self.placement.pauses,
+                copies=self.placement.copies,
             )
             if len(self._programs) == _CACHED_PROGRAMS:
                 del self._programs[next(iter(self._programs))]

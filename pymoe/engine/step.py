@@ -9,6 +9,7 @@ import numpy as np
 
 from pymoe.engine.cache import Context
 from pymoe.engine.program import Program
+from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Op
 from pymoe.kernels import _runtime
 
@@ -86,6 +87,8 @@ class ExpertPlacement:
     batch_tokens: int | None = None
     #: Kept by placements that read experts as they are picked.
     reads: ExpertReads | None = None
+    #: What products read in place of the file's matrices.
+    copies: Mapping[Matrix, Matrix] | None = None
 
     def run(self, work: Work) -> None:
         work.program.run(work.step)

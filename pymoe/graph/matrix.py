@@ -20,6 +20,8 @@ class Matrix:
     #: float32 [slices], a factor on the product, and float32 [slices, rows], added after it.
     scales: np.ndarray | None = field(default=None, repr=False)
     bias: np.ndarray | None = field(default=None, repr=False)
+    #: The bytes are in the order of csrc/kernels/weaving.h, which only products can read.
+    woven: bool = False
 
     @property
     def count(self) -> int:

@@ -5,6 +5,8 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct pm_format:
         int block, block_bytes
         void (*dequantize)(const uint8_t *blocks, float *values, size_t count) noexcept nogil
+        void *multiply_woven "woven.multiply"
+        int woven_rows "woven.rows", lead "woven.lead"
     ctypedef struct pm_kernels:
         pm_format formats[PM_FORMAT_LIMIT]
 

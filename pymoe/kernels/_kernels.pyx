@@ -28,6 +28,11 @@ cdef class Kernels:
     def handles(self, int format):
         return 0 <= format < PM_FORMAT_LIMIT and self.table.formats[format].block > 0
 
+    def weaving(self, int format):
+        if not self.handles(format) or not self.table.formats[format].multiply_woven:
+            return None
+        return self.table.formats[format].woven_rows, self.table.formats[format].lead
+
     def dequantize(self, int format, const uint8_t[::1] blocks, float[::1] values):
         if not self.handles(format):
             raise ValueError(f"no kernels for type {format}")

@@ -16,6 +16,7 @@ cdef extern from "run.h" nogil:
         const float *bias
         size_t stride
         int format, count, rows, columns
+        bint woven
     ctypedef struct pm_cache_shape:
         int key_width, value_width, key_type, value_type
 

@@ -66,9 +66,10 @@ cdef class Op:
         self.op.kind, self.op.tail, self.op.layer = kind, tail, layer
         self.op.heads, self.op.width, self.op.slots = heads, width, slots
         cdef uintptr_t slices, scales, bias
-        for index, (slices, scales, bias, stride, format, count, rows, columns) in enumerate(matrices[:2]):
+        for index, (slices, scales, bias, stride, format, count, rows, columns, woven) in enumerate(matrices[:2]):
             self.op.matrices[index] = pm_matrix(
-                <const uint8_t *const *>slices, <float *>scales, <float *>bias, stride, format, count, rows, columns)
+                <const uint8_t *const *>slices, <float *>scales, <float *>bias, stride, format, count, rows, columns,
+                woven)
         if kind == EMBED:
             self.op.embed.boundary = options.get("boundary", 0)
         elif kind == SUM:

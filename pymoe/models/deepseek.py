@@ -9,6 +9,7 @@ from pymoe.checkpoints.weight import Weight, stack
 from pymoe.graph.values import Value
 from pymoe.models import glm4
 from pymoe.models.blocks.attention import merge
+from pymoe.models.blocks.decoder import stacked
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.latent import latent_attention
 from pymoe.models.blocks.network import Layer, Network
@@ -16,10 +17,7 @@ from pymoe.models.family import Family
 
 
 def deepseek(net: Network) -> Value:
-    h = net.embed()
-    for layer in net.layers():
-        h = _block(layer, h)
-    return net.logits(h)
+    return stacked(_block, net)
 
 
 def _block(layer: Layer, h: Value) -> Value:

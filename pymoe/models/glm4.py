@@ -4,6 +4,7 @@ from pymoe.checkpoints.names import DECODER, DRAFT_HEAD, Keys, Names, decoder_ke
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
+from pymoe.models.blocks.decoder import stacked
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
@@ -11,10 +12,7 @@ from pymoe.models.family import Family
 
 
 def glm4(net: Network) -> Value:
-    h = net.embed()
-    for layer in net.layers():
-        h = _block(layer, h)
-    return net.logits(h)
+    return stacked(_block, net)
 
 
 def _block(layer: Layer, h: Value) -> Value:

@@ -7,6 +7,7 @@ from pymoe.checkpoints.settings import Settings
 from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention, sliding
+from pymoe.models.blocks.decoder import stacked
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
@@ -14,10 +15,7 @@ from pymoe.models.family import Family
 
 
 def mimo2(net: Network) -> Value:
-    h = net.embed()
-    for layer in net.layers():
-        h = _block(layer, h)
-    return net.logits(h)
+    return stacked(_block, net)
 
 
 def _block(layer: Layer, h: Value) -> Value:

@@ -9,6 +9,7 @@ from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
 from pymoe.models import bailing, llama, qwen35
 from pymoe.models.blocks.attention import merge, mix, normalized, project, sliding
+from pymoe.models.blocks.decoder import stacked
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
@@ -16,10 +17,7 @@ from pymoe.models.family import Family
 
 
 def step(net: Network) -> Value:
-    h = net.embed()
-    for layer in net.layers():
-        h = _block(layer, h)
-    return net.logits(h)
+    return stacked(_block, net)
 
 
 def _block(layer: Layer, h: Value) -> Value:

@@ -11,6 +11,7 @@ from pymoe.files.model_file import ModelFile
 from pymoe.graph.values import Graph
 from pymoe.placement.disk.division import Footprint, parse_size
 from pymoe.placement.mapped import FITTING_SHARE, MappedExperts
+from pymoe.placement.repacked import RepackedWeights, weavable
 
 #: The rest of the available memory is for contexts, the tokenizer and other programs.
 _AUTOMATIC_SHARE = 0.8
@@ -29,11 +30,17 @@ def budget_for(footprint: Footprint, memory_budget: int | str | None) -> int | N
     return None if fits or not footprint.mixtures or budget < footprint.least_budget else budget
 
 
-def placement_for(memory_budget: int | str | None, margin: float) -> Callable[[ModelFile, Graph], ExpertPlacement]:
+def placement_for(
+    memory_budget: int | str | None, margin: float, repack: bool = False
+) -> Callable[[ModelFile, Graph], ExpertPlacement]:
     if not isinstance(margin, Real) or math.isnan(margin) or not 0 <= margin <= _MOST_MARGIN:
         raise InputError(f"the preference for resident experts is {margin!r:.40}; expected 0 to {_MOST_MARGIN}")
+    if repack and str(memory_budget).strip().lower() not in ("none", "off"):
+        raise InputError("repacking keeps every weight in memory, so it cannot be combined with a memory budget")
 
     def place(file: ModelFile, graph: Graph) -> ExpertPlacement:
+        if repack and (orders := weavable(graph)):
+            return RepackedWeights(orders)
         footprint = Footprint(file, graph)
         if (budget := budget_for(footprint, memory_budget)) is None:
             return MappedExperts(file, graph)

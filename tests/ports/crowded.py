@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from golden_models import SPARSE, model_path
 from small_models import MODELS, widened
 
 import pymoe
@@ -23,6 +24,13 @@ def test_many_threads_give_the_logits_of_one(name, tmp_path, monkeypatch):
     for start, end in ((0, -9), (-9, -4), (-4, -3), (-3, -2), (-2, -1)):
         assert np.array_equal(session.eval(ids[start:end]), wanted[end - 1])
         time.sleep(0.01)  # long enough for the threads to fall asleep
+
+
+@pytest.mark.parametrize("case", SPARSE[:3:2])
+def test_an_index_ranked_in_parts_picks_what_one_thread_does(case):
+    ids = np.random.default_rng(0).integers(20, 300, 2100 if "dsa" in case else 140).tolist()
+    (session := pymoe.load(model_path(case), threads=THREADS).session()).eval(ids[:-1])
+    assert np.array_equal(session.eval(ids[-1:]), pymoe.load(model_path(case), threads=1).session().eval(ids))
 
 
 def test_callers_share_a_pool_and_pools_come_and_go(tmp_path):

@@ -97,8 +97,9 @@ def test_an_overrun_in_a_kernel_is_caught(checked):
         ["tests/kernels", "-k", "not (every_count or each_pick or threads_and_strides)"],
         ["tests/models/test_golden.py", "tests/models/test_reference.py", "-k", "logits_match or odd_sizes"],
         [ATTENTION, "-k", "(sliding or values) and not (i16-q8_0 or f16-f16)"],
+        ["tests/models/test_sparse.py", "tests/families", "-k", "not scalar and (pool or (by_token and (4 or 5)))"],
     ],
-    ids=["kernels", "models", "attention"],
+    ids=["kernels", "models", "attention", "sparse"],
 )
 def test_no_bad_addresses_and_nothing_undefined(checked, tests):
     checked.test(*tests)

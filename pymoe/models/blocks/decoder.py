@@ -1,10 +1,20 @@
 """The standard decoder, for families that differ from it in nothing but tensors that the file has or lacks."""
 
+from collections.abc import Callable
+
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
 from pymoe.models.blocks.experts import Router, feed_forward
-from pymoe.models.blocks.network import Network
+from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
+
+
+def stacked(block: Callable[[Layer, Value], Value], net: Network) -> Value:
+    """For families whose draft head runs the same block."""
+    h = net.embed()
+    for layer in net.layers():
+        h = block(layer, h)
+    return net.logits(h)
 
 
 def decoder(net: Network, adjacent: bool = False, router: Router | None = None) -> Value:
