@@ -65,13 +65,14 @@ def parse_arguments() -> argparse.Namespace:
         ("--rounds",): 3,
     }.items():
         parser.add_argument(*flags, type=int, default=default, metavar="N", help="default: %(default)s")
+    parser.add_argument("--repack", action="store_true", help="as for `pymoe bench`")
     parser.add_argument("--results", type=Path, default=ROOT / "bench/results.json")
     parser.add_argument("--page", type=Path, default=ROOT / "docs/performance.md", help="the chart goes beside it")
     return parser.parse_args()
 
 
 def bench(args: argparse.Namespace, model: Named, flags: list[str], isa: str | None = None) -> list[Result]:
-    command = [sys.executable, "-m", "pymoe", "bench", model.value, "--json", *flags]
+    command = [sys.executable, "-m", "pymoe", "bench", model.value, "--json", *flags, *["--repack"] * args.repack]
     command += map(str, ["-p", args.n_prompt, "-n", args.n_gen, "-r", args.repetitions, "--rounds", args.rounds])
     environment = os.environ | ({"PYMOE_ISA": isa} if isa else {})
     finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
@@ -110,7 +111,7 @@ def _speed(entry: Result) -> Result:
 
 
 def _result(row: str, model: Named, ours: Result) -> Result:
-    fields = "test", "n_threads", "cpu_info", "isa", "bandwidth_share", "read_bandwidth"
+    fields = "test", "n_threads", "cpu_info", "isa", "bandwidth_share", "read_bandwidth", "repack"
     return {"row": row, "model": model.name} | {field: ours[field] for field in fields} | _speed(ours)
 
 
@@ -128,13 +129,13 @@ def measure(args: argparse.Namespace) -> Iterator[list[Result]]:
 
 
 def merged(stored: list[Result], fresh: list[Result]) -> list[Result]:
-    by_key = {(entry["row"], entry["model"], entry["test"], entry["n_threads"]): entry for entry in stored + fresh}
+    by_key = {(entry["row"], entry["model"], describe(entry), entry["n_threads"]): entry for entry in stored + fresh}
     return sorted(by_key.values(), key=lambda entry: ROWS.index(entry["row"]))
 
 
 def describe(result: Result) -> str:
     test = result["test"].replace("pp", "Prefill ").replace("tg", "Decode ").replace("@ d", "after ")
-    return test + ", AVX2" * (result["row"] == "avx2")
+    return test + ", AVX2" * (result["row"] == "avx2") + ", repacked" * result.get("repack", False)
 
 
 def peer_table(results: list[Result]) -> str:
