@@ -4,6 +4,7 @@ import math
 import os
 from collections import Counter
 from dataclasses import dataclass, field
+from importlib.resources import files
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from pymoe.quality.tuning import Tuner
 _CHUNKS, _SENSING_CHUNKS, _TUNING_CHUNKS, _CHECKING_CHUNKS = 40, 3, 6, 6
 _SHARES = [share / 40 for share in range(16, 40)]
 #: A schedule's cost varies with the text, so a budget leaves this much of it unspent.
-_SLACK = 0.025
+_SLACK = 0.005
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def compress(
         conversion.as_type("Q8_0").write(path := scratch / "fine.gguf")
         fine, frontier = Engine(path, conversion.threads), []
         chunks = split_text(
-            fine.tokenizer, built_in_text() if text is None else text, min(256, fine.context_length), _CHUNKS
+            fine.tokenizer, _built_in_text() if text is None else text, min(256, fine.context_length), _CHUNKS
         )
         with progress_bar("calibrating", len(chunks.search), "chunk", conversion.progress) as advance:
             inputs = RecordedInputs(fine, chunks.search, scratch, advance)
@@ -78,6 +79,11 @@ def compress(
     others = weight_bytes(made.runner.logits, [0] * len(made.file_schedule))
     figures = quality.kl_divergence.value, quality.top1_agreement.value, quality.mean_experts
     return Compression(round(others + quality.expert_bytes), os.path.getsize(out), *figures, frontier)
+
+
+def _built_in_text() -> str:
+    """Second moments need more text than tuning does. The rest is model-written too."""
+    return f"{built_in_text()}\n{files(__package__).joinpath('further.txt').read_text('utf-8')}"
 
 
 def _spend(

@@ -19,6 +19,7 @@ from pymoe.kernels.rounding import Importance
 
 #: Every expert also counts this many of its layer's tokens, so that one which the text hardly reaches has a prior.
 _PRIOR_TOKENS = 192
+_FIRST_SHARE = 0.3
 _DAMPING, _KEPT_BYTES = 0.01, 256 << 20
 
 
@@ -37,6 +38,7 @@ class RecordedInputs:
         self, engine: Engine, chunks: Sequence[Sequence[int]], folder: Path, advance: Callable[[int], object]
     ) -> None:
         self._folder, self._tokens, self._lock = folder, sum(map(len, chunks)), threading.Lock()
+        self._is_first = np.concatenate([np.arange(len(chunk)) == 0 for chunk in chunks])
         self._sources: dict[str, _Source] = {}
         self._kept: dict[tuple[_Source, int], Importance] = {}
         taps: dict[Value, str] = {}
@@ -85,18 +87,26 @@ class RecordedInputs:
         x = self._read(source.tap)
         if source.layer is None:
             x = _hidden(source.glu, 0, x) if source.glu else x
-            return _steadied(x.T @ x, len(x), 0.3 if is_tied else _DAMPING)  # a tied matrix is also read by rows
+            rest = x[~self._is_first]
+            moments = _steadied(
+                rest.T @ rest, len(x), 0.3 if is_tied else _DAMPING
+            )  # a tied matrix is read by rows too
+            return _with_first(moments, x[self._is_first], _FIRST_SHARE)
         tokens, places = np.nonzero(self._read(f"experts{source.layer}") == expert)
-        all_weights = self._read(f"weights{source.layer}")
+        all_weights, is_first = self._read(f"weights{source.layer}"), self._is_first[tokens]
         weights, usual = all_weights[tokens, places], np.sqrt(np.square(all_weights).mean())
-        if not source.glu:
+        if source.glu:
+            others = np.flatnonzero(~self._is_first)
+            others = others[np.arange(_PRIOR_TOKENS) * len(others) // _PRIOR_TOKENS]
+            weights = np.concatenate([weights, np.full(_PRIOR_TOKENS, usual / 2, np.float32)])
+            x = _hidden(source.glu, expert, x[np.concatenate([tokens, others])]) * weights[:, None]
+            rest = np.delete(x, np.flatnonzero(is_first), axis=0)
+            moments = _steadied(rest.T @ rest, len(x), _DAMPING)
+        else:
             x = x[tokens] * weights[:, None]
-            prior = self._pooled(source.tap) * (_PRIOR_TOKENS * usual**2)
-            return _steadied(x.T @ x + prior, len(x) + 2 * _PRIOR_TOKENS, _DAMPING)
-        others = np.arange(_PRIOR_TOKENS) * (len(x) - 1) // _PRIOR_TOKENS + 1
-        weights = np.concatenate([weights, np.full(_PRIOR_TOKENS, usual / 2, np.float32)])
-        x = _hidden(source.glu, expert, x[np.concatenate([tokens, others])]) * weights[:, None]
-        return _steadied(x.T @ x, len(x), _DAMPING)
+            rest, prior = x[~is_first], self._pooled(source.tap) * (_PRIOR_TOKENS * usual**2)
+            moments = _steadied(rest.T @ rest + prior, len(x) + 2 * _PRIOR_TOKENS, _DAMPING)
+        return _with_first(moments, x[: len(tokens)][is_first], _FIRST_SHARE * is_first.sum() / self._is_first.sum())
 
     def _stored(self, name: str) -> np.ndarray:
         return np.fromfile(self._folder / name, np.float32).reshape(self._tokens, -1)
@@ -116,6 +126,17 @@ def _hidden(glu: Op, expert: int, x: np.ndarray) -> np.ndarray:
 
     up, *gates = map(product, glu.matrices)
     return up * gates[0] * expit(gates[0]) if gates else np.square(np.maximum(up, 0))
+
+
+def _with_first(moments: np.ndarray, first: np.ndarray, share: float) -> np.ndarray:
+    """Adds the inputs at the start of each sequence, scaled to a share of all the others.
+
+    Every token attends there, so an error reaches all of them alike; and there some inputs are a thousand times the
+    usual. As they come, they would count for far too little in one matrix, and drown the rest in another.
+    """
+    if energy := np.square(first).sum():
+        moments += first.T @ (first * np.float32(share * moments.trace() / energy))
+    return moments
 
 
 def _steadied(moments: np.ndarray, tokens: int, damping: float) -> np.ndarray:
