@@ -13,8 +13,8 @@ ERRORS = {"Q2_K": 0.073, "Q3_K": 0.0215, "IQ4_XS": 0.0058, "Q4_K": 0.005, "Q5_K"
 ERRORS |= {"IQ4_NL": 0.0057, "Q4_0": 0.0066, "Q5_0": 0.0016, "Q8_0": 0.00003}
 #: The time to unpack a weight where instructions are the limit (AVX2), as the bytes that take as long in Q4_K_M.
 #: Below four bits, a format saves bytes but hardly any time.
-_WORK = {"Q2_K": 0.465, "Q3_K": 0.54, "IQ4_XS": 0.54, "Q4_K": 0.52, "Q5_K": 0.7, "Q6_K": 0.66}
-_WORK |= {"IQ4_NL": 0.57, "Q4_0": 0.54, "Q5_0": 0.73, "Q8_0": 0.82}
+_WORK = {"Q2_K": 0.5, "Q3_K": 0.58, "IQ4_XS": 0.565, "Q4_K": 0.53, "Q5_K": 0.71, "Q6_K": 0.67}
+_WORK |= {"IQ4_NL": 0.59, "Q4_0": 0.55, "Q5_0": 0.74, "Q8_0": 0.84}
 
 
 class Demand(NamedTuple):
