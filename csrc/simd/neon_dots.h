@@ -37,8 +37,9 @@ INLINE void dot_lanes(vi sums[][TILE_VECTORS], const vu *const *codes, const int
     UNROLLED for (int first = begin; first < end; first += stretch)
         UNROLLED for (int t = 0; t < tokens; t++) {
             int16x8_t low[TILE_VECTORS], high[TILE_VECTORS]; /* rows 0 and 1; rows 2 and 3 */
-            UNROLLED for (int step = first; step < first + stretch; step++)
+            UNROLLED for (int i = 0; i < stretch; i++)
                 UNROLLED for (int v = 0; v < vectors; v++) {
+                    const int step = first + i;
                     const int8x16_t a = (int8x16_t)codes[v][step],
                                     b = (int8x16_t)vdupq_n_s32(load_word(x[t] + 4 * step));
                     low[v] = step == first ? vmull_s8(vget_low_s8(a), vget_low_s8(b))

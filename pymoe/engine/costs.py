@@ -45,7 +45,7 @@ def memory_cost(op: Op, layout: CacheLayout, positions: range) -> Cost:
 
 def growth(op: Op) -> float:
     """The most multiply-adds that one more position in the context adds to the op, for each token."""
-    if not op.after or op.kind == Kind.POOL or "picks" in op.options:
+    if not op.after or op.kind not in (Kind.ATTEND, Kind.RANK) or "picks" in op.options:
         return 0
     return _entry_work(op) / op.after.options["window"].stride
 

@@ -50,7 +50,7 @@ class CacheLayout:
 
     def options(self, op: Op) -> dict[str, Any]:
         """An op's options as the runtime takes them."""
-        if not op.after:
+        if not op.after or op.after.kind != Kind.STORE:
             return self._options.get(op, op.options)
         near = op.inputs[3] if op.kind == Kind.ATTEND else None
         return self._options[op.after] | op.options | ({"near": self._options[near.op]["place"]} if near else {})

@@ -32,7 +32,8 @@ def split_text(tokenizer: Tokenizer, text: str, size: int = CHUNK_TOKENS, most: 
     if most < _HELD_OUT:
         raise InputError(f"the number of chunks is {most}; tuning needs at least {_HELD_OUT}")
     if len(text) > 2 * most * (stretch := size * _STRETCH):  # what no chunk would come from is not tokenised
-        text = "\n".join(text[start : start + stretch] for start in range(0, len(text), len(text) // most)[:most])
+        starts = (number * (len(text) - stretch) // (most - 1) for number in range(most))
+        text = "\n".join(text[start : start + stretch] for start in starts)
     tokens = len(tokenizer.encode(text.removesuffix("\n"), parse_special=False))
     if tokens < FEWEST_TOKENS:
         raise InputError(f"the calibration text is too short: it has {tokens} tokens; expected {FEWEST_TOKENS} or more")

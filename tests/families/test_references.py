@@ -30,7 +30,7 @@ def check(path, case, folder):
     if case == "deepseek4":
         by_token = np.abs(pymoe.load(path).logits(ids) - wanted).max(1) / wanted.std()
         assert np.quantile(by_token, 0.95) <= 0.1
-        convert(path, path := folder / "floats.gguf", "F32")
+        convert(path, path := folder / "floats.gguf", "F32", threads=1)
     assert distance(pymoe.load(path).logits(ids), wanted) <= THRESHOLD
 
 

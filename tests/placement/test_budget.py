@@ -147,6 +147,7 @@ def test_a_file_that_changes_is_an_error(copied, harm, message, midway, monkeypa
 def test_a_step_that_is_interrupted_harms_no_later_one(monkeypatch):
     model = pymoe.load(model_path("qwen3moe"), memory_budget=budget("qwen3moe", 0.3))
     wanted = model.logits(IDS)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Slots, "fill", lambda *_: signal.raise_signal(signal.SIGINT))
         model.logits(IDS[::-1])

@@ -105,7 +105,7 @@ def test_held_out_chunks_are_not_searched_and_both_span_the_text():
     tokenizer = pymoe.load(MODEL).tokenizer
     search, check = split_text(tokenizer, " ".join(map(str, range(10_000))), 64, 8)
     assert (len(search), len(check)) == (6, 2) and not any(chunk in search for chunk in check)
-    assert all(int(tokenizer.decode(chunks[-1]).split()[2]) > 7000 for chunks in (search, check))
+    assert all(int(tokenizer.decode(chunks[-1]).split()[-2]) > 7000 for chunks in (search, check))
 
 
 def test_of_a_long_text_only_samples_are_tokenised_and_they_come_from_all_over_it(monkeypatch):
