@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from pymoe import ops
     from pymoe.chat.formats import parse_reply
     from pymoe.generation.stream import Stream
-    from pymoe.model import Model, load
+    from pymoe.loading import load
+    from pymoe.model import Model
     from pymoe.results import Completion, Event, Reply, ToolCall
     from pymoe.schedules.schedule import Schedule
     from pymoe.session import Session
@@ -52,7 +53,7 @@ _HOMES = {
     "ToolCall": "results",
     "Trace": "tracing.trace",
     "Traces": "tracing.trace",
-    "load": "model",
+    "load": "loading",
     "load_tokenizer": "sources.vocabulary",
     "parse_reply": "chat.formats",
     "offload": "offload",  # not in __all__, since it needs torch

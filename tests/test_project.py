@@ -28,6 +28,7 @@ LEVELS = [
     ["sources", "generation", "ops", "quality", "benchmark"],
     ["placement", "session", "tracing"],
     ["model"],
+    ["loading"],
     ["offload", "serve"],
     ["cli"],
     ["__init__", "__main__"],

@@ -5,7 +5,7 @@ from typing import Any
 
 from pymoe.cli.console import add_text_arguments, print_json, text_argument
 from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
-from pymoe.model import load
+from pymoe.loading import load
 from pymoe.quality.perplexity import Quality
 
 
