@@ -38,5 +38,9 @@ class Family:
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     #: Which name to give the splitting rule, where several describe it.
     splitting_rule: str = ""
+    #: Marker tokens that must stay in the text of a reply, although the tokenizer's files call them special.
+    visible_tokens: tuple[str, ...] = ()
+    #: Why transformers must not run the family's checkpoints, although it loads them. It follows "transformers".
+    transformers_lacks: str = ""
     #: A number of experts from which readers infer more about the model, so that none may be pruned from or to it.
     telling_expert_count: int = 0

@@ -168,4 +168,16 @@ def proportional_divisors(s: Settings) -> np.ndarray:
 
 
 CLASSES = ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM")
-FAMILIES = [Family("gemma4", gemma4, CLASSES, keys, TENSORS, rope_divisors=proportional_divisors)]
+MARKERS = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'
+FAMILIES = [
+    Family(
+        "gemma4",
+        gemma4,
+        CLASSES,
+        keys,
+        TENSORS,
+        rope_divisors=proportional_divisors,
+        splitting_rule="gemma4",
+        visible_tokens=MARKERS,
+    )
+]

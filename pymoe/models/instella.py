@@ -41,4 +41,5 @@ def keys(s: Settings) -> Keys:
     return deepseek.keys(s) | {"attention.q_lora_rank": None}
 
 
-FAMILIES = [Family("instella-moe", instella, ("InstellaMoEForCausalLM",), keys, TENSORS)]
+_LACK = "would run it as DeepSeek-V3, without its gate"
+FAMILIES = [Family("instella-moe", instella, ("InstellaMoEForCausalLM",), keys, TENSORS, transformers_lacks=_LACK)]

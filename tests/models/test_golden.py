@@ -17,7 +17,8 @@ def test_logits_match_whole_in_pieces_and_token_by_token(isa, case):
     model, wanted = pymoe.load(model_path(case), threads=2), expected(case)
     ids, ends = wanted["tokens"], [5, 6, 23, 25, 41, 48]
     runs = [(None, "logits")] + [(wanted.get("schedule"), "schedule_logits")] * (case in MOE_CASES)
-    for schedule, key in runs:
+    for counts, key in runs:
+        schedule = model.make_schedule(counts, rescale=False)
         whole = model.logits(ids, schedule)
         assert distance(whole, wanted[key]) <= threshold(case)
         assert np.array_equal(in_pieces(model.session(schedule), ids, ends), whole[np.array(ends) - 1])

@@ -117,8 +117,9 @@ def test_a_layer_routed_by_token_id_runs_its_table_and_refuses_a_schedule(tmp_pa
     file = ModelFile(small.write(tmp_path / "m.gguf"))
     table = np.argsort(np.random.default_rng(0).random((small.vocab_size, 12)))[:, :3].astype(np.int32)
     model = changed(file, {"blk.1.ffn_gate_tid2eid.weight": pending(table, "I32")})
-    assert distance(model.logits(IDS, "0:5"), Reference(small, IDS, [5, 3, 3], {1: table[IDS]}).logits) < 0.003
-    for schedule in (2, "1:4", [3, 0, 3]):
+    found = model.logits(IDS, model.make_schedule("0:5", rescale=False))
+    assert distance(found, Reference(small, IDS, [5, 3, 3], {1: table[IDS]}).logits) < 0.003
+    for schedule in ("1:4", [3, 0, 3]):
         with pytest.raises(ScheduleError, match=r"layer 1.*token"):
             model.logits(IDS, schedule)
     for wrong in (table + 1, table - 1):

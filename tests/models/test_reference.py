@@ -19,7 +19,7 @@ CLOSE = 0.003
 def assert_matches(small, model, schedule=None, tokens=24):
     """The reference follows our choice of experts, which may differ from its own at a rare near tie."""
     ids, runner, taps = small.ids(tokens), model._engine().runner, Taps(routing=True)
-    schedule = model.make_schedule(schedule)
+    schedule = model.make_schedule(schedule, rescale=False)
     found = runner.evaluate(runner.context(schedule), ids, tokens, taps)
     chosen = {layer: steps[0] for layer, steps in taps.experts.items()}
     reference = Reference(small, ids, schedule, chosen)
