@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         "/clear": lambda _: chat.clear(),
         **dict.fromkeys(("/help", "/?"), lambda _: note(_HELP)),
     }
-    for text in _messages(_typed_lines() if sys.stdin.isatty() else text_lines(sys.stdin, "standard input")):
+    for text in _messages(_typed_lines() if sys.stdin.isatty() else text_lines(sys.stdin.buffer, "standard input")):
         word, _, rest = text.strip().partition(" ")
         try:
             if word in ("/exit", "/quit"):

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any
 
-from pymoe.errors import InputError, PymoeError
-from pymoe.files.text import decode_text, read_text
+from pymoe.errors import PymoeError
+from pymoe.files.text import argument_text, decode_text, read_text
 from pymoe.progress import progress_bar
 
 __all__ = ["UsageError", "add_text_arguments", "note", "print_json", "printable", "progress_bar", "text_argument"]
@@ -45,11 +45,7 @@ def text_argument(args: argparse.Namespace) -> str:
         return decode_text(sys.stdin.buffer.read(), "standard input")
     if args.file is not None:
         return read_text(args.file)
-    try:
-        # Bytes that the locale could not decode arrive as surrogates, and are usually UTF-8.
-        return (args.prompt or "").encode("utf-8", "surrogateescape").decode("utf-8")
-    except UnicodeError:
-        raise InputError("the text given with -p is not valid UTF-8") from None
+    return argument_text(args.prompt or "", "the text given with -p")
 
 
 def _plain(value: Any) -> Any:

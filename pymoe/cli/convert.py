@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +11,7 @@ from pymoe.cli.console import note, print_json, text_argument
 from pymoe.convert.recipes import RECIPES
 from pymoe.errors import InputError
 from pymoe.files.atomic import refuse_replacing
+from pymoe.files.sizes import parse_size
 from pymoe.sources.names import DEFAULT_TYPE
 from pymoe.sources.paths import Source
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from pymoe.convert.imatrix import ImportanceFile
 
     sizes = {
-        name: None if (text := getattr(args, name)) is None else _bytes(text, name)
+        name: None if (text := getattr(args, name)) is None else parse_size(text, f"--{name.replace('_', '-')}")
         for name in ("bytes_per_token", "size")
     }
     has_goal = args.max_kl is not None or any(sizes.values())
@@ -76,15 +76,6 @@ def run(args: argparse.Namespace) -> None:
         _draw(Path(f"{args.output}.svg"), made, by_size=args.size is not None, inputs=[args.file, args.imatrix])
     if args.json:
         print_json(asdict(made))
-
-
-def _bytes(text: str, name: str) -> int:
-    """In powers of 1,000, as the sizes that this command prints."""
-    if not (
-        match := re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([KMGT]?)(i?)B?\s*", text, re.IGNORECASE)
-    ) or not float(match[1]):
-        raise InputError(f"--{name.replace('_', '-')} is {text!r:.40}; expected a size such as 200M or 1.5G")
-    return max(int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2].upper() or " ")), 1)
 
 
 def _draw(path: Path, made: Any, by_size: bool, inputs: list[Any]) -> None:

@@ -139,11 +139,10 @@ def _ending_on_signals() -> Iterator[None]:
 
 
 def _use_utf8() -> None:
-    """Under LC_ALL=C the streams may be ASCII, which a model's output is not. Nothing printed may raise."""
+    """Print in UTF-8, as text is read, whatever the locale. Nothing printed may raise."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            is_ascii = stream.encoding.lower() in ("ascii", "us-ascii", "ansi_x3.4-1968")
-            stream.reconfigure(encoding="utf-8" if is_ascii else stream.encoding, errors="backslashreplace")
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def _abandon_stdout() -> None:

@@ -1,21 +1,20 @@
-"""Text files as people save them."""
+"""Users' text: the one place where bytes from files, pipes and arguments are decoded."""
 
 import io
 import json
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import TextIO
+from typing import Any
+
+import webencodings
 
 from pymoe.errors import InputError
 
-# Unmarked UTF-16 in Greek, Cyrillic or Hebrew is valid UTF-8 as well, in which every other byte is a control code.
-_NOT_TEXT = re.compile(r"\x00|(?:[\x01-\x06].){3}", re.DOTALL)
-
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with no byte-order mark and with `\\n` ending its lines."""
+    """The text of a file, decoded as by `decode_text`."""
     try:
         content = Path(path).read_bytes()
     except (OSError, ValueError) as error:
@@ -23,29 +22,50 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return decode_text(content, str(path))
 
 
-def decode_text(content: bytes, name: str) -> str:
-    """As `read_text`, for bytes that came from `name`."""
-    encoding = json.detect_encoding(content)
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """The value in a JSON file. An error names the file and the place in it."""
+    text = read_text(path)
     try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{name} is not valid {encoding.upper()} at byte {error.start}, and its encoding cannot be told; "
-            "save it as UTF-8"
-        ) from None
-    if _NOT_TEXT.search(text):
-        raise InputError(f"{name} is binary, or its encoding cannot be told; save it as UTF-8")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
 
 
-def text_lines(stream: TextIO, name: str) -> Iterator[str]:
-    """As `read_text`, line by line as they arrive. Nothing may have been read from the stream yet."""
-    if isinstance(stream, io.TextIOWrapper) and isinstance(stream.buffer, io.BufferedReader):
-        stream.reconfigure(encoding=json.detect_encoding(stream.buffer.peek(4)[:4]), errors="replace", newline=None)
-    for line in stream:
-        if "\0" in line:
-            raise InputError(f"{name} is binary, or its encoding cannot be told; save it as UTF-8")
-        yield line.removesuffix("\n")
+def decode_text(content: bytes, name: str) -> str:
+    """Decode strictly, as UTF-8 or as the UTF-16 that a byte-order mark declares. Errors call the source `name`.
+
+    The result has no mark, and `\\n` ends its lines.
+    """
+    return "".join(_decoded([content], name))
+
+
+def argument_text(argument: str, name: str) -> str:
+    """As `decode_text`, for a command's argument, whose stray bytes Python keeps as surrogates. Line ends stay."""
+    return "".join(_decoded([argument.encode("utf-8", "surrogateescape")], name, translate=False))
+
+
+def text_lines(chunks: Iterable[bytes], name: str) -> Iterator[str]:
+    """As `decode_text`, but each line, without its end, as soon as its bytes have arrived."""
+    begun = ""
+    for text in _decoded(chunks, name):
+        *lines, begun = (begun + text).split("\n")
+        yield from lines
+    if begun:
+        yield begun
+
+
+def _decoded(chunks: Iterable[bytes], name: str, translate: bool = True) -> Iterator[str]:
+    decoder, line = io.IncrementalNewlineDecoder(webencodings.IncrementalDecoder("utf-8", "strict"), translate), 1
+    for chunk in chain(filter(None, chunks), [b""]):
+        try:
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise InputError(f"{name} is not valid {error.encoding.upper()} in line {line}; save it as UTF-8") from None
+        if "\0" in text:
+            raise InputError(f"{name} holds a null character, so it is not text in UTF-8; save it as UTF-8")
+        line += text.count("\n")
+        yield text
 
 
 def as_cell(value: object) -> object:

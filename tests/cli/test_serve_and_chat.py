@@ -51,7 +51,7 @@ def test_serve_refuses_bad_settings(capsys, monkeypatch):
 
 
 def converse(monkeypatch, capsys, typed, *flags):
-    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
     assert main(["chat", MODEL, "-t", "1", "--override-kv", f"tokenizer.chat_template=str:{TEMPLATE}", *flags]) == 0
     return capsys.readouterr()
 
@@ -104,6 +104,12 @@ def test_a_script_from_windows_is_read_as_a_plain_one(encoding):
     script = "/experts 2\r\nfirst \\\r\nsecond\r\n".encode(encoding)
     done = subprocess.run([sys.executable, "-m", "pymoe", "chat", MODEL, "-n", "1"], input=script, capture_output=True)
     assert b"experts: 2" in done.stderr and done.stderr.count(b"reply:") == 1
+
+
+def test_piped_bytes_that_are_not_utf8_end_the_chat(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("/clear\ncafé\n".encode("cp1252"))))
+    assert main(["chat", MODEL, "-t", "1", "-n", "1"]) == 1
+    assert capsys.readouterr() == ("", "pymoe: error: standard input is not valid UTF-8 in line 2; save it as UTF-8\n")
 
 
 def test_pasted_lines_are_one_message():
