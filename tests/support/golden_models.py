@@ -5,23 +5,25 @@ from pathlib import Path
 
 import numpy as np
 
-GOLDEN = Path(__file__).parents[1] / "golden"
-CASES = sorted(folder.name for folder in GOLDEN.iterdir() if (folder / "model.gguf").exists())
+GOLDEN, FAMILIES = (Path(__file__).parents[1] / name for name in ("golden", "families"))
+#: Those under `golden` also have expected routing, and logits under a schedule.
+CASES, FAMILY_CASES = (sorted(path.parent.name for path in root.glob("*/model.gguf")) for root in (GOLDEN, FAMILIES))
+ALL_CASES = CASES + FAMILY_CASES
 MOE_CASES = [case for case in CASES if case not in ("llama", "gemma4-dense")]
 #: Those with an index, pooled caches or hashed n-grams.
-SPARSE = [f"../families/{case}" for case in ("glm-dsa", "glm5-next", "deepseek4", "qwen4exp")]
+SPARSE = ["glm-dsa", "glm5-next", "deepseek4", "qwen4exp"]
 #: One for each other kind of cache: full attention, windows, chunks, latent attention, the delta rule and Mamba.
 KINDS = ["qwen3moe", "gemma4-moe", "llama4", "deepseek3", "qwen35moe", "nemotron-puzzle"]
 THRESHOLD = 0.02
 
 
 def model_path(case):
-    return GOLDEN / case / "model.gguf"
+    return (FAMILIES if case in FAMILY_CASES else GOLDEN) / case / "model.gguf"
 
 
 @cache
 def expected(case):
-    with np.load(GOLDEN / case / "expected.npz") as arrays:
+    with np.load(model_path(case).with_name("expected.npz")) as arrays:
         return dict(arrays)
 
 
