@@ -57,13 +57,6 @@ class Checkpoint:
         self._add_rope_divisors()
         self._check_embedding()
 
-    def expert_matrices(self, layer: int) -> Iterator[tuple[str, int, np.ndarray]]:
-        """A layer's routed experts, a matrix at a time: (name such as `ffn_up_exps`, expert, float32 [out, in])."""
-        for name in ("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "ffn_down_exps"):
-            if weight := self.tensors.get(f"blk.{layer}.{name}.weight"):
-                for expert in range(weight.count):
-                    yield name, expert, weight.values(expert)
-
     def _stack_experts(self, weights: dict[str, Weight]) -> dict[str, Weight]:
         stacked = {name: weight for name, weight in weights.items() if not _EXPERT.search(name)}
         apart: dict[str, dict[int, Weight]] = defaultdict(dict)

@@ -74,5 +74,5 @@ def _activation(module: Any) -> tuple[Activation, float]:
         found = module.act_fn(up.clone())
     for name, values in known.items():
         if torch.allclose(found, values, rtol=1e-4, atol=1e-4):
-            return name, limit
+            return name, cap
     raise ModelError(f"the activation of {type(module).__name__} is none that pymoe has: {', '.join(known)}")

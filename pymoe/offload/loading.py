@@ -11,6 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from pymoe.engine.policy import Policy
 from pymoe.engine.threads import workers
 from pymoe.errors import ModelError, PymoeError
+from pymoe.files.model_file import ModelFile
 from pymoe.offload.blocks import fit, moe_blocks
 from pymoe.offload.compute import LayerExperts
 from pymoe.offload.module import Experts
@@ -29,12 +30,14 @@ def from_pretrained(
     experts: str | os.PathLike[str] | None = "Q4_K",
     expert_layers: ExpertLayers | None = None,
     *,
+    rescale: bool | None = None,
     threads: int | None = None,
     **transformers_arguments: Any,
 ) -> Any:
     """`AutoModelForCausalLM.from_pretrained` for a folder or a Hub id, with the routed experts on pymoe's kernels.
 
-    `experts` is a type to store them in, None for the checkpoint's own, or a GGUF file of the same model.
+    `experts` is a type to store them in, None for the checkpoint's own, or a GGUF file of the same model. A schedule
+    that the file holds is the default. `rescale=False` makes a count transformers' plain top-k.
     """
     is_file = isinstance(experts, os.PathLike) or (isinstance(experts, str) and experts.lower().endswith(".gguf"))
     type = None if is_file or experts is None else checked_type(experts, ", None, or a GGUF file")
@@ -43,8 +46,9 @@ def from_pretrained(
     source = CheckpointExperts(folder)
     if source.checkpoint.family.architecture == "instella-moe":
         raise ModelError(f"transformers would run {folder} as DeepSeek-V3, without Instella's gate; use pymoe.load")
-    policy = Policy(source.schedule(expert_layers), source.mixtures)
-    mapped = source.mapped(Path(experts).expanduser()) if is_file and experts else None
+    file = ModelFile(Path(experts).expanduser()) if is_file and experts else None
+    mapped = source.mapped(file) if file else None
+    policy = Policy(source.schedule(expert_layers, rescale, file), source.mixtures)
 
     loaded = _load_without_experts(folder, transformers_arguments)
     model = loaded[0] if isinstance(loaded, tuple) else loaded  # as with `output_loading_info`

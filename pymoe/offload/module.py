@@ -48,6 +48,8 @@ class Experts(torch.nn.Module):
             raise InputError(f"{activation} experts take {'a' if gate is None else 'no'} gate")
         if not limit >= 0:
             raise InputError(f"the limit is {limit}; expected a positive number, or 0 for none")
+        if limit and activation in ("geglu", "squared_relu"):
+            raise InputError(f"the limit is {limit}, but {activation} experts clamp nothing; expected 0")
         count, hidden, width = _shape("up", up)
         _shape("down", down, (count, width, hidden))
         if gate is not None:
@@ -57,7 +59,7 @@ class Experts(torch.nn.Module):
             None if gate is None else _copied("gate", gate, gate_bias, type, threads),
             _copied("down", down, down_bias, type, threads),
             activation,
-            limit,
+            limit or torch.inf,
         )
         self._layer = LayerExperts(network, threads)
 

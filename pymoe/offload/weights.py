@@ -11,6 +11,7 @@ import numpy as np
 
 from pymoe.checkpoints.weight import F32, Weight
 from pymoe.convert.checkpoint import Checkpoint
+from pymoe.engine.engine import Engine
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
 from pymoe.files.formats import Format, format_named
@@ -21,6 +22,7 @@ from pymoe.kernels.isa import dequantize
 from pymoe.kernels.quantize import quantize
 from pymoe.models import assemble
 from pymoe.offload.storage import stacked
+from pymoe.schedules.file import TRAINED_KEY
 from pymoe.schedules.rules import ExpertLayers, ScheduleRules
 from pymoe.schedules.schedule import Schedule
 
@@ -40,14 +42,17 @@ class CheckpointExperts:
         if not self.mixtures:
             raise ModelError(f"{folder} has no routed experts to offload")
 
-    def schedule(self, expert_layers: ExpertLayers | None) -> Schedule:
+    def schedule(self, expert_layers: ExpertLayers | None, rescale: bool | None, file: ModelFile | None) -> Schedule:
+        """The routing that `pymoe.load` would give. Its default is the schedule in `file`, or else the trained one."""
         config, mixtures = Config(self.checkpoint.metadata), self.mixtures
-        trained = [mixtures[layer].count if layer in mixtures else 0 for layer in range(config.layer_count)]
+        default = Schedule(mixtures[layer].count if layer in mixtures else 0 for layer in range(config.layer_count))
+        if file and TRAINED_KEY in file.metadata:
+            default = Engine(file.path, threads=1).file_schedule
         identity = {key: config.integer(key) for key in ("embedding_length", "expert_count", "vocab_size")}
         identity |= {"block_count": config.layer_count}
         drafts = config.block_count - config.layer_count
-        rules = ScheduleRules(mixtures, trained, drafts, {"architecture": config.architecture, **identity})
-        return rules.make(trained if expert_layers is None else expert_layers)
+        rules = ScheduleRules(mixtures, default, drafts, {"architecture": config.architecture, **identity})
+        return rules.make(default if expert_layers is None else expert_layers, rescale)
 
     def converted(self, type: str | None, threads: int | None) -> dict[int, FeedForward]:
         """None keeps the stored type. MXFP4 experts were trained in that format, so no other quantised one is used."""
@@ -60,9 +65,9 @@ class CheckpointExperts:
                 tensors[name] = replace(tensors[name], format=format, data=data)
         return self._networks(tensors)
 
-    def mapped(self, path: Path) -> dict[int, FeedForward]:
+    def mapped(self, file: ModelFile) -> dict[int, FeedForward]:
         """The experts of a GGUF file of the same model, where they lie."""
-        file, folder = ModelFile(path), self.checkpoint.folder
+        path, folder = file.path, self.checkpoint.folder
         for layer in self.mixtures:
             name = f"blk.{layer}.ffn_gate_inp.weight"
             ours, its = self.checkpoint.tensors[name].values(), file.tensors.get(name)

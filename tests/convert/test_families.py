@@ -2,10 +2,8 @@
 
 import json
 import math
-import re
 from pathlib import Path
 
-import gguf
 import golden_models
 import numpy as np
 import pytest
@@ -50,21 +48,10 @@ def test_same_tensors_and_keys(case, tmp_path):
 def test_the_converted_file_gives_the_golden_logits(case, tmp_path):
     model, wanted = pymoe.load(converted(unpack_checkpoint(case, tmp_path)).path), golden_models.expected(case)
     for schedule, key in ((None, "logits"), (wanted.get("schedule"), "schedule_logits"))[: 1 + any(model.schedule)]:
+        schedule = None if schedule is None else model.make_schedule(schedule, rescale=False)
         assert golden_models.distance(model.logits(wanted["tokens"], schedule), wanted[key]) <= golden_models.threshold(
             case
         )
-
-
-@pytest.mark.parametrize("case", ["granitemoe", "llama4", "gemma4-moe", "nemotron-puzzle", "gpt-oss"])
-def test_expert_matrices_come_one_at_a_time(case, tmp_path):
-    checkpoint = Checkpoint(unpack_checkpoint(case, tmp_path))
-    reference = ModelFile(GOLDEN / case / "model.gguf").tensors
-    expected = {name: t for name, t in reference.items() if re.fullmatch(r"blk\.1\.\w+_exps\.weight", name)}
-    matrices = list(checkpoint.expert_matrices(1))
-    assert len(matrices) == sum(tensor.shape[0] for tensor in expected.values()) > 0
-    for name, expert, matrix in matrices:
-        stored = expected[f"blk.1.{name}.weight"].data[expert]
-        assert np.array_equal(matrix, gguf.dequantize(stored, gguf.GGMLQuantizationType.BF16))
 
 
 def test_bailing_has_the_names_shapes_and_keys_that_llama_cpp_gives_it(tmp_path):

@@ -35,7 +35,8 @@ BIASES = {f"{name}_bias": random(COUNT, n, seed=n) for name, n in (("gate", HIDD
 
 def built(type="F32", activation="swiglu"):
     gate = None if activation == "squared_relu" else GATE
-    return Experts(gate, list(UP), DOWN, type, activation, limit=2, threads=2, **BIASES)
+    limit = 0 if activation in ("geglu", "squared_relu") else 2
+    return Experts(gate, list(UP), DOWN, type, activation, limit=limit, threads=2, **BIASES)
 
 
 def inputs(*tokens, k=2, seed=0):
@@ -55,6 +56,12 @@ def reference(x, ids, weights, activation="swiglu"):
 def test_activations(isa, activation):
     batch = inputs(2, 7)
     torch.testing.assert_close(built("F32", activation)(*batch), reference(*batch, activation), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "shifted_glu", "clamped_glu"])
+def test_no_limit_clamps_nothing(isa, activation):
+    free, wide = (Experts(GATE, UP, DOWN, "F32", activation, limit=limit, threads=1) for limit in (0, 1e9))
+    torch.testing.assert_close(free(*inputs(5)), wide(*inputs(5)))
 
 
 @settings(max_examples=15)
@@ -115,6 +122,7 @@ def test_backward_fails_loudly():
         (lambda: Experts(None, UP, DOWN), "take a gate"),
         (lambda: Experts(GATE, UP, DOWN, "IQ2_S"), "cannot store experts"),
         (lambda: Experts(GATE, UP, DOWN, "F32", "tanh"), "the activation is 'tanh'"),
+        (lambda: Experts(GATE, UP, DOWN, "F32", "geglu", limit=7), "geglu experts clamp nothing"),
         (lambda: Experts(GATE, UP, DOWN, up_bias=UP[0]), "up_bias has shape"),
         (lambda: built()(torch.ones(1, 8), torch.tensor([[0]]), torch.ones(1, 1)), "expected \\[..., 256\\]"),
         (lambda: built()(torch.ones(1, WIDTH), torch.ones(1, 1), torch.ones(1, 1)), "floats and integers"),

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from command_line import output
 from golden_models import MOE_CASES, THRESHOLD, distance, expected, model_path, threshold
 
 import pymoe
@@ -49,8 +50,17 @@ def test_a_checkpoint_s_experts_give_the_expected_logits(checkpoint, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_gguf_s_experts_under_a_schedule(checkpoint, case):
-    model = load(checkpoint(case), model_path(case), expected(case)["schedule"])
+    model = load(checkpoint(case), model_path(case), expected(case)["schedule"], rescale=False)
     assert distance(logits(model, case), expected(case)["schedule_logits"]) <= tolerance(case)
+
+
+def test_the_schedule_in_a_gguf_is_the_default_as_in_the_engine(checkpoint, tmp_path):
+    path, ids = tmp_path / "one.gguf", expected("qwen3moe")["tokens"]
+    output("schedule", model_path("qwen3moe"), 1, "--expert-rescale", "-o", path)
+    for counts in (None, "0-1:3"):
+        found = logits(load(checkpoint("qwen3moe"), path, counts), "qwen3moe")
+        assert distance(found, pymoe.load(path, counts, threads=1).logits(ids)) <= THRESHOLD
+        assert distance(found, expected("qwen3moe")["logits"]) > THRESHOLD
 
 
 # Against F32 experts, the rounding of MXFP4's activations moves picks across the floor.
