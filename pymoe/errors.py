@@ -18,4 +18,8 @@ class ScheduleError(InputError):
 
 
 class ContextError(InputError):
-    """The tokens do not fit the context."""
+    """The tokens do not fit the context. `tokens` is their count, or a lower bound, where that is known."""
+
+    def __init__(self, message: str = "", *, tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.tokens = tokens

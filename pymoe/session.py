@@ -127,4 +127,4 @@ class Session:
 
 def check_fit(tokens: int, ctx_size: int) -> None:
     if tokens > ctx_size:
-        raise ContextError(f"{tokens} tokens do not fit the context, which holds {ctx_size}")
+        raise ContextError(f"{tokens} tokens do not fit the context, which holds {ctx_size}", tokens=tokens)

@@ -21,7 +21,7 @@ from pymoe.generation.request import Messages, Request
 from pymoe.generation.sampler import Sampling
 from pymoe.generation.scheduler import Scheduler
 from pymoe.generation.stream import Stream, results
-from pymoe.generation.writers import Writer
+from pymoe.generation.writers import ChatWriter, Writer
 from pymoe.results import Completion
 from pymoe.schedules.schedule import Schedule
 
@@ -91,7 +91,7 @@ class Generator:
             if request.reasoning_budget is not None:
                 constraint = Budgeted(constraint, request.reasoning_budget, prompt, self.engine.tokenizer)
             parsers = (self.template.reply_parser(prompt, tools, parallel) for _ in range(request.n))
-            writers = (Writer(self.engine.tokenizer, request.stop, parser) for parser in parsers)
+            writers = (ChatWriter(self.engine.tokenizer, request, parser) for parser in parsers)
             jobs += self._jobs(request, prompt.ids, prompt.marks, schedule, ctx_size, constraint, writers)
         return self._submit(jobs)
 
@@ -108,7 +108,7 @@ class Generator:
         constraint = Constraint() if request.schema is None else self._grammars.json(request.schema)
         jobs: list[Job] = []
         for prompt in prompts:
-            writers = (Writer(self.engine.tokenizer, request.stop) for _ in range(request.n))
+            writers = (Writer(self.engine.tokenizer, request) for _ in range(request.n))
             jobs += self._jobs(request, self.ids(prompt, ctx_size), (), schedule, ctx_size, constraint, writers)
         return jobs
 
@@ -126,7 +126,7 @@ class Generator:
         if not ids:
             raise InputError("the prompt has no tokens")
         if len(ids) > ctx_size:
-            raise ContextError(f"the prompt has {len(ids)} tokens, but the context holds {ctx_size}")
+            raise ContextError(f"the prompt has {len(ids)} tokens, but the context holds {ctx_size}", tokens=len(ids))
         self.engine.runner.check_ids(ids)
         most = min(ctx_size - len(ids), ctx_size if request.max_tokens is None else request.max_tokens)
         tokenizer, sampling = self.engine.tokenizer, Sampling.from_file(self.engine.metadata, **request.sampling)

@@ -51,6 +51,8 @@ class Job:
         self.scored = min(request.score_from or len(prompt), len(prompt))
         #: What may come from other contexts. The token before a scored or sampled one must run, for its logits.
         self.reusable = np.array(prompt[: self.scored - 1], np.int32)
+        #: Jobs share prefixes only within a scope.
+        self.scope = repr((schedule.key, request.cache_salt))
         #: Lengths at which later prompts are likely to resume.
         self.marks = {*marks, len(self.reusable)}
         #: A private job's context is its caller's: it neither takes from others nor gives. Taps need one.

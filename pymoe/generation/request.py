@@ -15,6 +15,11 @@ Messages = Sequence[Mapping[str, Any]]
 #: From the ids so far and float32 [vocabulary], which it may change, to the logits to sample from.
 LogitsHook = Callable[[list[int], np.ndarray], np.ndarray | None]
 
+_SWITCHES = (
+    *("include_stop_str_in_output", "skip_special_tokens", "ignore_eos", "cache_prompt"),
+    *("parallel_tool_calls", "enable_thinking", "continue_final_message"),
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -23,6 +28,8 @@ class Request:
     max_tokens: int | None = None
     n: int = 1
     stop: Stops = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool | None = None
     ignore_eos: bool = False
     response_format: Mapping[str, Any] | None = None
     logprobs: int | bool | None = None
@@ -30,6 +37,8 @@ class Request:
     score_from: int | None = None
     logits_processor: LogitsHook | Sequence[LogitsHook] | None = None
     draft: str | None = None
+    cache_prompt: bool = True
+    cache_salt: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
 
     # For conversations alone.
@@ -68,6 +77,13 @@ class Request:
         ):
             if (value := getattr(self, name)) is not None and (not hasattr(value, "__index__") or value < least):
                 raise InputError(f"{name} is {value!r:.40}; expected a count from {least} up")
+        for name in _SWITCHES:
+            if (value := getattr(self, name)) is not None and not isinstance(value, int | np.bool_):
+                raise InputError(f"{name} is {value!r:.40}; expected True or False")
+        if not isinstance(self.cache_salt, str | None):
+            raise InputError(f"cache_salt is of type {type(self.cache_salt).__name__}; expected a string")
+        if self.top_logprobs and self.alternatives != self.top_logprobs:
+            raise InputError(f"top_logprobs is {self.top_logprobs}, but logprobs is {self.logprobs}; expected True")
         if not all(map(callable, self.hooks)):
             raise InputError(
                 f"logits_processor is {self.logits_processor!r:.60}; expected a function, or a list of them"
@@ -81,9 +97,9 @@ class Request:
     @property
     def alternatives(self) -> int | None:
         """How many of the likeliest tokens go with each log-probability; None if there are to be none."""
-        if self.logprobs is None or self.logprobs is False:
-            return None
-        return self.top_logprobs if self.logprobs is True else self.logprobs
+        if self.logprobs is None:
+            return self.top_logprobs or None
+        return None if self.logprobs is False else self.top_logprobs if self.logprobs is True else self.logprobs
 
     @property
     def schema(self) -> Any:

@@ -200,7 +200,8 @@ class Scheduler:
             job.context = self._runner.context(job.schedule)
         if job.is_private:
             return True
-        if (found := self.prefixes.find(job.schedule.key, job.reusable)) and len(found) > len(job.context):
+        found = self.prefixes.find(job.scope, job.reusable) if job.request.cache_prompt else None
+        if found and len(found) > len(job.context):
             job.context, job.cached = found, len(found)
         shared = {peer: self._borrow(job, peer) for peer in active}
         for peer in readers:
@@ -211,8 +212,9 @@ class Scheduler:
 
     def _borrow(self, job: Job, peer: Job) -> int:
         """Start from a peer's context, if that is further on. Returns how many tokens their prompts share."""
-        may_share = self.prefixes.max_bytes or job.request is peer.request
-        if job is peer or job.is_private or peer.is_private or job.schedule != peer.schedule or not may_share:
+        are_cached = self.prefixes.max_bytes and job.request.cache_prompt and peer.request.cache_prompt
+        may_share = are_cached or job.request is peer.request
+        if job is peer or job.is_private or peer.is_private or job.scope != peer.scope or not may_share:
             return 0
         shared = shared_length(job.reusable, peer.reusable)
         length = min(shared, len(peer.context or ()))
@@ -287,8 +289,8 @@ class Scheduler:
             job.has_begun = True
             if job.scored < len(job.prompt):
                 job.score(logits.whole[row : row + piece.wanted])
-            if piece.tentative:
-                self.prefixes.keep(job.schedule.key, context, job.reusable, job.marks)
+            if piece.tentative and job.request.cache_prompt:
+                self.prefixes.keep(job.scope, context, job.reusable, job.marks)
             if not job.unread:
                 self._news_time = 0  # a first token never waits
                 job.advance(logits, row + piece.wanted - 1)
@@ -316,7 +318,8 @@ class Scheduler:
 
     def _release(self, job: Job, active: Sequence[Job]) -> None:
         if job.context and not job.is_private and not job.error:
-            self.prefixes.keep(job.schedule.key, job.context, job.reusable, job.marks)
+            if job.request.cache_prompt:
+                self.prefixes.keep(job.scope, job.context, job.reusable, job.marks)
             for other in active:
                 if not other.has_begun and not other.done:
                     self._borrow(other, job)
