@@ -45,10 +45,11 @@ def cpu_limit(root: Path = Path("/")) -> int:
 def default_threads(root: Path = Path("/")) -> int:
     """One for each physical core that the process may use: a core's second thread adds no bandwidth.
 
-    Efficiency cores are left out, unless the process has no others.
+    Efficiency and low-power cores are left out, unless the process has no faster ones.
     """
     topology = root / "sys/devices/system/cpu"
-    cpus = usable_cpus() - _listed(root / "sys/devices/cpu_atom/cpus") or usable_cpus()
+    efficient, low_power = (_listed(root / f"sys/devices/cpu_{kind}/cpus") for kind in ("atom", "lowpower"))
+    cpus = usable_cpus() - efficient - low_power or usable_cpus() - low_power or usable_cpus()
     cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
     return min(_mac_number("hw.perflevel0.physicalcpu") or len(cores), cpu_limit(root))
 
@@ -61,10 +62,11 @@ def available_memory(root: Path = Path("/")) -> int:
     if kilobytes := _field(root / "proc/meminfo", "MemAvailable:"):
         available = kilobytes * 1024
     for folder in _cgroup_folders("memory", root):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        if limit.isdigit():
+        # Past memory.high a process is not killed, but throttled while its pages are reclaimed.
+        limits = [_read(folder / f"memory.{name}") for name in ("max", "high", "limit_in_bytes")]
+        for limit in map(int, filter(str.isdigit, limits)):
             used = _field(folder / "memory.stat", "anon") or _field(folder / "memory.stat", "total_rss")
-            available = min(available, max(int(limit) - used, 0))
+            available = min(available, max(limit - used, 0))
     return available
 
 

@@ -24,7 +24,11 @@ def tree(root, files):
 
 @pytest.mark.parametrize(
     ("line", "folder", "limit", "used"),
-    [("0::/a/b", "a", "memory.max", "anon"), ("4:memory:/a/b", "memory/a", "memory.limit_in_bytes", "total_rss")],
+    [
+        ("0::/a/b", "a", "memory.max", "anon"),
+        ("0::/a/b", "a/b", "memory.high", "anon"),
+        ("4:memory:/a/b", "memory/a", "memory.limit_in_bytes", "total_rss"),
+    ],
 )
 def test_the_limit_of_a_cgroup_above_counts(tmp_path, line, folder, limit, used):
     files = {"proc/meminfo": "MemAvailable: 9000 kB", "proc/self/cgroup": line}
@@ -83,12 +87,11 @@ def test_pages_are_interleaved_over_several_nodes(monkeypatch, nodes, policy):
 
 
 def test_threads_are_one_for_each_performance_core(tmp_path, monkeypatch):
-    for cpu, siblings in enumerate(["0-1", "0-1", "2-3", "2-3", "4", "5"]):
+    for cpu, siblings in enumerate(["0-1", "0-1", "2-3", "2-3", "4", "5", "6"]):
         (folder := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
         (folder / "thread_siblings_list").write_text(siblings)
-    (folder := tmp_path / "sys/devices/cpu_atom").mkdir()
-    (folder / "cpus").write_text("4-5\n")
+    tree(tmp_path / "sys/devices", {"cpu_atom/cpus": "4-5", "cpu_lowpower/cpus": "6"})
     monkeypatch.setattr(system, "_mac_number", lambda name: 0)
-    for usable, threads in (range(6), 2), ((0, 1, 4), 1), ((4, 5), 2):
+    for usable, threads in (range(7), 2), ((0, 1, 4), 1), ((4, 5, 6), 2), ((6,), 1):
         monkeypatch.setattr(system, "usable_cpus", lambda usable=usable: set(usable))
         assert system.default_threads(tmp_path) == threads
