@@ -97,9 +97,9 @@ class Engine:
             return Schedule(trained, model=self.identity)
         try:
             options = parse_document(str(stored[SCHEDULE_KEY]), SCHEDULE_KEY, {}) if SCHEDULE_KEY in stored else {}
-            return self._rules(trained).make(
-                **options | {"expert_layers": stored.get(COUNTS_KEY, stored.get(count_key, trained))}
-            )
+            counts = stored.get(COUNTS_KEY, stored.get(count_key, trained))
+            # Counts that are stored alone mean plain top-k.
+            return self._rules(trained).make(**{"expert_rescale": False} | options | {"expert_layers": counts})
         except ScheduleError as error:
             raise ModelError(f"the schedule in the file's metadata is damaged: {error}") from None
 

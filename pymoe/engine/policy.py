@@ -40,5 +40,6 @@ class Policy:
             floor, gain = schedule.floors.get(layer, 0), schedule.gains.get(layer, 1)
             sizes = self._sizes[layer].ctypes.data if layer in self._sizes else 0
             spared = schedule.spared if mixture.count else 0
-            self.records[layer] = schedule[layer], schedule.rescale, floor, gain, preference, sizes, spared
+            rescale = schedule.rescale and mixture.fixed is None  # a table's picks are not the router's best
+            self.records[layer] = schedule[layer], rescale, floor, gain, preference, sizes, spared
         self.address = self.records.ctypes.data
