@@ -63,8 +63,11 @@ class Metadata(Mapping[str, Any]):
     def __init__(self, typed: Mapping[str, Any]) -> None:
         #: The same with NumPy scalars for numbers. llama.cpp insists on each key's width, so a copy must keep it.
         self.typed = dict(typed)
+        #: Every key that has been looked up, present or not.
+        self.asked: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
+        self.asked.add(key)
         value = self.typed[key]
         return value.item() if isinstance(value, np.generic) else value
 

@@ -1,9 +1,10 @@
 """Metadata that a user supplies in place of a file's: `--override-kv` and `override_kv`."""
 
 import csv
+import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ import numpy as np
 from pymoe.errors import InputError
 from pymoe.files.metadata import describe
 
+#: In a key, this stands for the name of the model's architecture.
+ARCHITECTURE = "{arch}"
+#: Keys for tokenizing and sampling, which are read only once they are needed.
+_READ_LATER = ("general.", "tokenizer.")
 _ITEM = re.compile(r"\s*(?P<key>[^=\s]+)\s*=\s*(?P<type>\w+):(?P<value>.*)", re.DOTALL)
 
 
@@ -26,11 +31,22 @@ def parse_overrides(arguments: Iterable[str] | None) -> dict[str, Any]:
     return overrides
 
 
-def checked_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Overrides in the form of stored metadata: sequences of numbers become arrays."""
+def checked_overrides(overrides: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Overrides in the form of a file's `stored` metadata: keys are whole, and sequences of numbers are arrays."""
     if not isinstance(overrides, Mapping):
         raise InputError(f"override_kv is {describe(overrides)}; expected a dict from key to value")
-    return {key: _checked(key, value) for key, value in overrides.items()}
+    checked = {key: _checked(key, value) for key, value in overrides.items()}
+    architecture = str(checked.get("general.architecture", (stored or {}).get("general.architecture")))
+    return {key.replace(ARCHITECTURE, architecture): value for key, value in checked.items()}
+
+
+def refuse_unread(overrides: Iterable[str], stored: Collection[str], asked: Collection[str]) -> None:
+    """Refuse an override of a key that the file lacks and that nobody `asked` for while building the model."""
+    for key in overrides:
+        if key not in stored and key not in asked and not key.startswith(_READ_LATER):
+            like = difflib.get_close_matches(key, {*stored, *asked}, 1, 0.8)
+            hint = f"; was {like[0]} meant?" if like else ""
+            raise InputError(f"the override of {describe(key)} would have no effect on this model as it is set{hint}")
 
 
 def _items(argument: str) -> list[str]:
