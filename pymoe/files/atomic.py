@@ -1,10 +1,8 @@
 """Writing a file whole or not at all, and never over an input."""
 
-import fcntl
-import glob
 import os
 import shutil
-import stat
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,10 +13,15 @@ from pymoe.errors import InputError, PymoeError
 
 #: What a checkpoint's folder is read for.
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
+#: How the names of working folders begin.
+_STEM = ".pymoe-work."
 
 
 def refuse_replacing(output: str | os.PathLike[str], *inputs: object) -> None:
-    """By any name or link. Folders among the `inputs` stand for their checkpoints; what names no file is skipped."""
+    """Refuse an output that is one of the inputs, by any name or link.
+
+    Folders among the `inputs` stand for their checkpoints. What names no file is skipped.
+    """
     for given in inputs if os.path.isfile(output) else ():
         if isinstance(given, str | os.PathLike):
             is_folder = os.path.isdir(given)
@@ -28,19 +31,29 @@ def refuse_replacing(output: str | os.PathLike[str], *inputs: object) -> None:
                     raise InputError(f"{output} is an input ({file}); choose another name for the output")
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Refuse an output that `write_whole` could not make, so that long work need not come first."""
+    folder = Path(os.path.realpath(path)).parent
+    if os.path.isdir(path) or not (os.path.exists(path) or (folder.is_dir() and os.access(folder, os.W_OK))):
+        raise InputError(f"cannot write {path}: expected a file in a folder that exists and is writable")
+
+
 @contextmanager
 def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the name `path` once the block has ended without error. Until then, any old file stays."""
     path = Path(path)
     try:
-        target = Path(os.path.realpath(path))  # a link stays, and leads to the new file
-        if path.exists() and (not target.is_file() or _is_standard_output(path)):
+        if path.exists() and (not os.path.isfile(os.path.realpath(path)) or _is_standard_output(path)):
             # Renaming would replace a pipe or a device. A folder fails here, before any work is done.
             with path.open("ab" if _is_standard_output(path) else "wb") as file:
                 yield file
-        else:
-            with _renamed_when_done(target) as file:
+            return
+        with _locked_folder(path) as folder:
+            with (partial := folder / "file").open("xb") as file:
                 yield file
+                file.flush()
+                os.fsync(file.fileno())
+            move_into_place(partial, path)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -49,31 +62,21 @@ def write_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextmanager
 def working_folder(beside: str | os.PathLike[str]) -> Iterator[Path]:
-    """For files as large as the output, which the system's temporary folder may not hold."""
-    parent, stem = Path(beside).absolute().parent, ".pymoe-work."
-    _sweep(parent, stem)
-    folder = parent / f"{stem}{os.urandom(6).hex()}.partial"
+    """A temporary folder on the output's disk, for files that the system's temporary folder may not hold."""
     try:
-        folder.mkdir()
-        with _locked(folder):
+        with _locked_folder(beside) as folder:
             yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        if error.filename and _STEM not in str(error.filename):  # one of the block's inputs
+            raise
+        raise PymoeError(f"cannot write working files beside {beside}: {error.strerror or error}") from error
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[bool]:
-    """Whether the lock was had. It ends with the process, however that ends."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        is_ours = True
-    except OSError:
-        is_ours = False
-    try:
-        yield is_ours
-    finally:
-        os.close(descriptor)
+def move_into_place(finished: Path, path: str | os.PathLike[str]) -> None:
+    """Rename a file from the `working_folder` of `path`. An old file's permissions stay, and so does a link to it."""
+    with suppress(OSError):
+        shutil.copymode(path, finished)
+    finished.replace(os.path.realpath(path))
 
 
 def _is_standard_output(path: Path) -> bool:
@@ -83,30 +86,24 @@ def _is_standard_output(path: Path) -> bool:
 
 
 @contextmanager
-def _renamed_when_done(path: Path) -> Iterator[BinaryIO]:
-    # Beside the target, since a rename cannot cross file systems; shortened, since names are limited to 255 bytes.
-    stem = f".{path.name[:48]}."
-    _sweep(path.parent, stem)
-    partial = path.with_name(f"{stem}{os.urandom(6).hex()}.partial")
+def _locked_folder(beside: str | os.PathLike[str]) -> Iterator[Path]:
+    """A private folder that goes when the block ends. Its lock tells other writers that its owner is alive."""
+    from filelock import FileLock
+
+    parent = Path(os.path.realpath(beside)).parent  # a rename cannot cross file systems
+    for other in parent.glob(f"{_STEM}*.partial"):
+        # A folder with nothing but a lock may be so new that its owner has yet to take it.
+        with suppress(OSError, NotImplementedError):
+            is_begun = any(file.name != "lock" for file in other.iterdir()) or time.time() - other.stat().st_mtime > 60
+            if is_begun and not other.is_symlink():
+                with FileLock(other / "lock", timeout=0):
+                    shutil.rmtree(other)
+    folder = Path(tempfile.mkdtemp(".partial", _STEM, parent))
+    lock = FileLock(folder / "lock", timeout=0, thread_local=False)
     try:
-        with partial.open("xb") as file:
-            with suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX)
-            with suppress(OSError):
-                partial.chmod(stat.S_IMODE(path.stat().st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            partial.replace(path)
+        with suppress(OSError, NotImplementedError):  # where a file system has no locks, nobody can sweep either
+            lock.acquire()
+        yield folder
     finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def _sweep(folder: Path, stem: str) -> None:
-    """Remove what killed writers left. A live one holds a lock, or has only just made its file."""
-    for partial in folder.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 12}.partial"):
-        with suppress(OSError), _locked(partial) as is_ours:
-            is_begun = any(partial.iterdir()) if partial.is_dir() else partial.stat().st_size
-            if is_ours and (is_begun or time.time() - partial.stat().st_mtime > 60):
-                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+        lock.release()
+        shutil.rmtree(folder, ignore_errors=True)
