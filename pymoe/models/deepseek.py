@@ -6,6 +6,7 @@ from functools import partial
 from pymoe.checkpoints.names import DECODER, DRAFT_HEAD, Keys, Names, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight, stack
+from pymoe.files.config import Config
 from pymoe.graph.values import Value
 from pymoe.models import glm4
 from pymoe.models.blocks.attention import merge
@@ -13,7 +14,7 @@ from pymoe.models.blocks.decoder import stacked
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.latent import latent_attention
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.family import Family
+from pymoe.models.family import Family, Variant
 
 
 def deepseek(net: Network) -> Value:
@@ -89,6 +90,27 @@ def flash_settings(s: Settings) -> Settings:
     return s.but(first_k_dense_replace=s.count("first_k_dense_replace", default=1))
 
 
+def _groups(groups: int, used: int, **sizes: int) -> Variant:
+    """Files from early converters leave out the router's groups, so only a model's sizes tell that it has some."""
+
+    def applies(config: Config, _: object) -> bool:
+        return all(config.integer(key, 0) == size for key, size in sizes.items())
+
+    return Variant(applies=applies, defaults={"expert_group_count": groups, "expert_group_used_count": used})
+
+
+VARIANTS = (
+    _groups(8, 3, block_count=60, embedding_length=5120, expert_count=160),  # DeepSeek-V2 and V2.5
+    _groups(8, 4, block_count=61, embedding_length=7168, expert_count=256, vocab_size=129280),  # V3 and R1
+    # Ollama's GLM-4.7-Flash has the cache's widths under these keys, and the heads' under the plain ones.
+    Variant(
+        "glm4moelite",
+        keys={"attention.key_length_mla": None, "attention.value_length_mla": None},
+        splitting_rule="glm4",
+    ),
+)
+#: llama.cpp's converter leaves out the scaling of queries past the original context.
+MISTRAL_TEMPERATURE = Variant(defaults={"attention.temperature_scale": 0.1})
 _GLM = glm4.FAMILIES[0]
 FAMILIES = [
     Family(
@@ -97,6 +119,7 @@ FAMILIES = [
         ("Mistral4ForCausalLM", "Mistral3ForConditionalGeneration"),
         mistral_keys,
         {**TENSORS, "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight"},
+        variants=(MISTRAL_TEMPERATURE,),
     ),
     Family("deepseek2", deepseek, ("DeepseekV2ForCausalLM",), partial(keys, scoring="softmax"), TENSORS),
     Family("deepseek2", deepseek, ("DeepseekV3ForCausalLM",), keys, TENSORS),
@@ -110,5 +133,6 @@ FAMILIES = [
         tensors={**TENSORS, **DRAFT_HEAD},
         complete=flash_settings,
         draft_block=lambda layer, h: layer.draft_norm(_block(layer, h)),
+        variants=VARIANTS,
     ),
 ]

@@ -1,6 +1,7 @@
 """DeepSeek V4: four residual streams, and attention over a short window together with pooled runs of positions."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,8 @@ import numpy as np
 from pymoe.checkpoints.names import Keys, Names, decoder_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight, integers
+from pymoe.files.config import Config
+from pymoe.files.model_file import Tensor
 from pymoe.graph.attention import Window, attend, pool, remember
 from pymoe.graph.functions import Rope, matmul, rms
 from pymoe.graph.values import Value
@@ -20,7 +23,7 @@ from pymoe.models.blocks.latent import narrow_queries
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
 from pymoe.models.blocks.streams import read, spread, through
-from pymoe.models.family import Family
+from pymoe.models.family import Family, Variant
 
 #: Runs of this length overlap, and an index picks among them. All longer ones are read.
 SHORT_RUN = 4
@@ -33,6 +36,7 @@ def deepseek4(net: Network) -> Value:
         streams = through(layer, "attn", streams, partial(_attention, layer, runs[layer.index]))
         streams = through(layer, "ffn", streams, partial(feed_forward, layer, router=router, activation="clamped_glu"))
         streams.named("out")
+        layer.ignore("exp_probs_b_vl")  # for the tokens of images
     return net.logits(read(net, "output_hc", streams)[0])
 
 
@@ -152,7 +156,23 @@ def keys(s: Settings) -> Keys:
     }
 
 
+def _lacks_draft_block(config: Config, tensors: Mapping[str, Tensor]) -> bool:
+    return f"blk.{config.layer_count}.nextn.eh_proj.weight" not in tensors
+
+
+#: Some files state a draft block that is neither in them nor in their `block_count`.
+HEAD_ELSEWHERE = Variant(applies=_lacks_draft_block, keys={"nextn_predict_layers": None})
 CLASSES = ("DeepseekV4ForCausalLM",)
 FAMILIES = [
-    Family("deepseek4", deepseek4, CLASSES, keys, TENSORS, rename=rename, regroup=regroup, splitting_rule="joyai-llm")
+    Family(
+        "deepseek4",
+        deepseek4,
+        CLASSES,
+        keys,
+        TENSORS,
+        rename=rename,
+        regroup=regroup,
+        variants=(HEAD_ELSEWHERE,),
+        splitting_rule="joyai-llm",
+    )
 ]

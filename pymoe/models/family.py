@@ -2,14 +2,38 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from pymoe.checkpoints.names import Keys, Names
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight
+from pymoe.files.config import Config
+from pymoe.files.model_file import Tensor
+from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Layer, Network
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How some published GGUF files differ from those that the forward pass expects. The files are never changed."""
+
+    #: Their `general.architecture`, where that is not the family's.
+    architecture: str = ""
+    #: Tells them from other files of that architecture.
+    applies: Callable[[Config, Mapping[str, Tensor]], bool] = lambda config, tensors: True
+    #: From their name of a layer's tensor to ours. A suffix `.weight` or `.bias` may be left out, and is carried over.
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    #: From their key to ours, or to None for one that is not to be read.
+    keys: Mapping[str, str | None] = field(default_factory=dict)
+    #: The keys that they may leave out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    #: The tokenizer's splitting rule, whichever they name.
+    splitting_rule: str = ""
+    #: Why they cannot be run.
+    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,8 +52,11 @@ class Family:
     rename: Callable[[str, Settings], str] = lambda name, settings: name
     #: A draft head's block and last norm, for families whose files may end in one.
     draft_block: Callable[[Layer, Value], Value] | None = None
-    #: Whether the head takes the model's state from before the final norm.
+    #: Whether the head takes the last layer's output, with all its residual streams, and not the final norm's.
     drafts_before_norm: bool = False
+    #: A draft head that reads the model's own KV cache, in a file of the architecture `<the model's>-assistant`.
+    assistant: Callable[[Network, Value], tuple[Value, Matrix]] | None = None
+    variants: tuple[Variant, ...] = ()
     #: Changes a checkpoint's tensors where `tensors` cannot, and returns the settings with what it found in them.
     regroup: Callable[[dict[str, Weight], Settings], Settings] = lambda weights, settings: settings
     #: Divisors of the rotation's frequencies, where the settings call for them.

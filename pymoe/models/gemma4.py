@@ -15,7 +15,7 @@ from pymoe.models.blocks.attention import merge, projections, sliding
 from pymoe.models.blocks.experts import dense, routed
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
-from pymoe.models.family import Family
+from pymoe.models.family import Family, Variant
 
 ASSISTANT = "gemma4-assistant"
 
@@ -77,6 +77,8 @@ def _attention(layer: Layer, x: Value, caches: dict[bool, Value]) -> Value:
         k, v = stored[0].heads(layer.kv_heads), stored[-1].heads(layer.kv_heads)  # with no values, the keys serve
         window = sliding(layer) if local else EVERYTHING
         caches[local] = remember(rope(layer.norm("attn_k_norm", k)), rms(v, layer.network.epsilon), window)
+    else:
+        layer.ignore("attn_k", "attn_v", "attn_k_norm")
     if local not in caches:
         raise ModelError(f"{config.full_key('attention.shared_kv_layers')} leaves layer {layer.index} no cache to read")
     return _read(layer, q.heads(layer.heads), caches[local], rope)
@@ -168,6 +170,7 @@ def proportional_divisors(s: Settings) -> np.ndarray:
 
 
 CLASSES = ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM")
+OLLAMA = Variant(tensors={"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"})
 MARKERS = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'
 FAMILIES = [
     Family(
@@ -177,6 +180,8 @@ FAMILIES = [
         keys,
         TENSORS,
         rope_divisors=proportional_divisors,
+        assistant=assistant,
+        variants=(OLLAMA,),
         splitting_rule="gemma4",
         visible_tokens=MARKERS,
     )

@@ -24,6 +24,8 @@ def glm5(net: Network) -> Value:
         if has_index(layer, not shares or layer.index < 2 or layer.index % 4 == 2):
             rope = rotary(layer, adjacent=True)
             picks = pick(layer, x, narrow, rope(index_keys(layer, x)), rope, budget(layer))
+        else:
+            layer.ignore("indexer")
         h = _rest(layer, h, x, narrow, earlier(layer, picks))
     return net.logits(h)
 

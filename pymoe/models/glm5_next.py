@@ -18,6 +18,7 @@ from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.latent import latent_attention, narrow_queries
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.streams import spread, summed, through
+from pymoe.models.family import Variant
 
 
 def glm5_next(net: Network) -> Value:
@@ -45,6 +46,8 @@ def _attention(layer: Layer, picks: list[Picks], x: Value) -> Value:
         gates = layer.linear("indexer_compressor_gate", x, keys.size)
         keys = pool(keys, run, gates, layer.vector("indexer_compressor_ape", run * keys.size))
         picks.append(index.pick(layer, x, narrow, keys, Rope((), True), index.budget(layer, run), run))
+    else:
+        layer.ignore("indexer", "indexer_compressor_gate", "indexer_compressor_ape")
     last = index.earlier(layer, picks[-1] if picks else None)
     return merge(layer, latent_attention(layer, x, rotates=False, narrow=narrow, picks=last))
 
@@ -73,7 +76,10 @@ TENSORS: Names = {
 
 def keys(s: Settings) -> Keys:
     s.expect(qk_rope_head_dim=0, mhc=True, index_kpool_always_select_tail=True)
-    linear, kinds = s.section("linear_attn_config"), ("linear_attention", "full_attention", "indexed_attention")
+    linear, kinds = (
+        s.section("linear_attn_config"),
+        ("linear_attention", "full_attention", "indexed_attention", "deepseek_sparse_attention"),
+    )
     linear.expect(num_heads=s.heads)
     attends = [int(kind != kinds[0]) for kind in s.per_layer("layer_types", *kinds)]
     return {
@@ -101,5 +107,6 @@ FAMILIES = [
         keys=keys,
         tensors=TENSORS,
         draft_block=_draft_block,
+        variants=(Variant("glm5next"),),  # Unsloth's
     )
 ]

@@ -9,7 +9,7 @@ from pymoe.models.blocks.attention import attention, sliding
 from pymoe.models.blocks.experts import routed
 from pymoe.models.blocks.network import Network
 from pymoe.models.blocks.rotary import rotary
-from pymoe.models.family import Family
+from pymoe.models.family import Family, Variant
 
 
 def gpt_oss(net: Network) -> Value:
@@ -60,4 +60,15 @@ def keys(s: Settings) -> Keys:
     }
 
 
-FAMILIES = [Family("gpt-oss", gpt_oss, ("GptOssForCausalLM",), keys, TENSORS)]
+OLLAMA = Variant(
+    "gptoss",
+    tensors={"attn_out": "attn_output", "ffn_norm": "post_attention_norm"},
+    defaults={"rope.scaling.type": "yarn"},
+    splitting_rule="gpt-4o",
+)
+EARLY_OLLAMA = Variant(
+    "gptoss",
+    lambda config, tensors: "blk.0.ffn_gate_up_exps.weight" in tensors,
+    refusal="this gptoss file has the rows of gate and up interleaved in ffn_gate_up_exps; get a newer file",
+)
+FAMILIES = [Family("gpt-oss", gpt_oss, ("GptOssForCausalLM",), keys, TENSORS, variants=(OLLAMA, EARLY_OLLAMA))]

@@ -21,7 +21,7 @@ def granite(net: Network) -> Value:
         is_mamba = "ssm.state_size" in config and not layer.kv_heads
         h = h + (mamba(layer, x) if is_mamba else attention(layer, x, rope, scale=scale)) * residual
         h = (h + feed_forward(layer, layer.norm("ffn_norm", h)) * residual).named("out")
-    return net.logits(h, scale=1 / (config.real("logit_scale") or 1))
+    return net.logits(h, scale=1 / (config.real("logit_scale", 1) or 1))
 
 
 TENSORS: Names = {

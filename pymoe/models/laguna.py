@@ -9,7 +9,7 @@ from pymoe.models.blocks.attention import merge, mix, normalized, project, slidi
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
-from pymoe.models.family import Family
+from pymoe.models.family import Family, Variant
 
 PATTERN = "attention.sliding_window_pattern"
 
@@ -60,4 +60,22 @@ def keys(s: Settings) -> Keys:
     }
 
 
-FAMILIES = [Family("laguna", laguna, ("LagunaForCausalLM",), keys, TENSORS, splitting_rule="laguna")]
+_MAGNITUDE = "rope.scaling.yarn_attn_factor"
+OLLAMA = Variant(
+    applies=lambda config, tensors: "blk.0.attn_g.weight" in tensors,
+    tensors={"attn_g": "attn_gate"},
+    keys={
+        "rope.swa.dimension_count": "rope.dimension_count_swa",
+        "rope.swa.freq_base": "rope.freq_base_swa",
+        "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+        "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+        "rope.scaling.attn_factor": None,  # YaRN's usual magnitude, which elsewhere this key would multiply
+    },
+)
+#: The publisher's 1.0 is a factor on YaRN's usual magnitude. Any other value is the magnitude itself.
+UNIT_FACTOR = Variant(applies=lambda config, tensors: config.real(_MAGNITUDE, 0) == 1, keys={_MAGNITUDE: None})
+FAMILIES = [
+    Family(
+        "laguna", laguna, ("LagunaForCausalLM",), keys, TENSORS, variants=(OLLAMA, UNIT_FACTOR), splitting_rule="laguna"
+    )
+]

@@ -33,15 +33,15 @@ def llama4(net: Network) -> Value:
 def _attention(layer: Layer, x: Value) -> Value:
     config = layer.config
     q, k, v = project(layer, x)
-    local = layer.is_local(period=4)
-    if not layer.integer("attention.rope_pattern", local):
+    chunk = CHUNK if config.integer("attention.sliding_window", CHUNK) else 0
+    if not layer.integer("attention.rope_pattern", not chunk or layer.is_local(period=4)):
         return mix(layer, tempered(q, TEMPERATURE, CHUNK, shift=1), k, v)
     rope = rotary(layer, adjacent=True)
     q, k = rope(q), rope(k)
     # Maverick has no norm here, and only its number of experts tells it from Scout.
     if config.integer("expert_count", 0) != MAVERICK_EXPERTS:
         q, k = rms(q, layer.network.epsilon), rms(k, layer.network.epsilon)
-    return mix(layer, q, k, v, Window(CHUNK if config.integer("attention.sliding_window", CHUNK) else 0, chunked=True))
+    return mix(layer, q, k, v, Window(chunk, chunked=True))
 
 
 TENSORS: Names = {

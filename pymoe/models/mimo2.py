@@ -1,6 +1,7 @@
 """MiMo-V2: sliding layers with sinks between full ones, narrower values than keys, and a sigmoid router."""
 
 import re
+from dataclasses import replace
 
 from pymoe.checkpoints.names import DECODER, DRAFT_HEAD, Keys, Names, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
@@ -22,7 +23,7 @@ def _block(layer: Layer, h: Value) -> Value:
     config, is_local = layer.config, layer.is_local()
     rope, window = rotary(layer, adjacent=False, local=is_local), sliding(layer) if is_local else EVERYTHING
     h = h + attention(layer, layer.norm("attn_norm", h), rope, window) * (config.real("attention.value_scale", 1) or 1)
-    router = Router("sigmoid", scale=config.real("expert_weights_scale", 1) or 1)
+    router = replace(Router.from_keys(config), renormalize=True)
     return (h + feed_forward(layer, layer.norm("ffn_norm", h), router)).named("out")
 
 

@@ -12,7 +12,7 @@ from pymoe.models.blocks.attention import attention
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.recurrent import mamba
-from pymoe.models.family import Family
+from pymoe.models.family import Family, Variant
 
 
 def nemotron(net: Network) -> Value:
@@ -34,10 +34,11 @@ def _draft_block(layer: Layer, h: Value) -> Value:
 
 def _mixture(layer: Layer, x: Value) -> Value:
     """The routed experts may work in a narrower space than the router and the shared expert."""
-    latent = layer.config.integer("moe_latent_size", 0)
-    inner = layer.linear("ffn_latent_down", x, latent) if latent else x
+    width = layer.config.integer("moe_latent_size", 0) or None
+    is_latent = width or "ffn_latent_down" in layer
+    inner = layer.linear("ffn_latent_down", x, width) if is_latent else x
     y = routed(layer, inner, Router.from_keys(layer.config), "squared_relu", router_input=x)
-    return (layer.linear("ffn_latent_up", y, x.size) if latent else y) + shared(layer, x, "squared_relu")
+    return (layer.linear("ffn_latent_up", y, x.size) if is_latent else y) + shared(layer, x, "squared_relu")
 
 
 TENSORS: Names = {
@@ -121,8 +122,21 @@ def fold_draft(name: str, s: Settings) -> str:
 
 
 CLASSES = ("NemotronHForCausalLM", "NemotronHPuzzleForCausalLM")
+OLLAMA = (
+    Variant(tensors={"ffn_latent_in": "ffn_latent_down", "ffn_latent_out": "ffn_latent_up"}),
+    Variant("nemotron_h_omni"),
+)
 FAMILIES = [
     Family(
-        "nemotron_h_moe", nemotron, CLASSES, keys, TENSORS, complete, fold_draft, _draft_block, splitting_rule="pixtral"
+        "nemotron_h_moe",
+        nemotron,
+        CLASSES,
+        keys,
+        TENSORS,
+        complete,
+        fold_draft,
+        _draft_block,
+        variants=OLLAMA,
+        splitting_rule="pixtral",
     )
 ]

@@ -18,7 +18,7 @@ from pymoe.models.blocks.experts import feed_forward
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.recurrent import convolved, delta_rule
 from pymoe.models.blocks.rotary import rotary
-from pymoe.models.family import Family
+from pymoe.models.family import Family, Variant
 
 
 def qwen35(net: Network) -> Value:
@@ -30,7 +30,9 @@ def qwen35(net: Network) -> Value:
 
 def is_recurrent(layer: Layer) -> bool:
     interval = layer.config.integer("full_attention_interval", 4, least=1)
-    return bool(layer.integer("attention.recurrent_layers", (layer.index + 1) % interval))
+    is_listed = np.ndim(layer.config.raw("attention.head_count_kv", 0)) > 0
+    recurs = not layer.kv_heads if is_listed else (layer.index + 1) % interval
+    return bool(layer.integer("attention.recurrent_layers", recurs))
 
 
 def _block(layer: Layer, h: Value, recurs: bool = False) -> Value:
@@ -73,9 +75,8 @@ def delta_net(layer: Layer, x: Value, gating: Literal["silu", "sigmoid"] = "silu
     else:
         beta, alpha = linears(layer, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, x)
     decay = apply("exp", apply("softplus", alpha + layer.vector("ssm_dt.bias", heads)) * layer.vector("ssm_a", heads))
-    y = delta_rule(
-        q.heads(key_heads), k.heads(key_heads), v.heads(heads), decay, apply("sigmoid", beta), not is_grouped
-    )
+    in_turn = layer.config.flag("ssm.v_head_reordered", not is_grouped)
+    y = delta_rule(q.heads(key_heads), k.heads(key_heads), v.heads(heads), decay, apply("sigmoid", beta), in_turn)
     return layer.linear("ssm_out", layer.norm("ssm_norm", y) * apply(gating, gate), x.size)
 
 
@@ -157,6 +158,7 @@ def keys(s: Settings) -> Keys:
     }
 
 
+OLLAMA = Variant(tensors={"ssm_dt": "ssm_dt.bias"})
 _COMPLETE = with_defaults(partial_rotary_factor=0.25)
 FAMILIES = [
     Family(
@@ -168,6 +170,7 @@ FAMILIES = [
         _COMPLETE,
         draft_after_layers,
         draft_block,
+        variants=(OLLAMA,),
     )
     for architecture, stem in {"qwen35moe": "Qwen3_5Moe", "qwen35": "Qwen3_5"}.items()
 ]

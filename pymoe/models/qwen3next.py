@@ -45,5 +45,6 @@ FAMILIES = [
         with_defaults(partial_rotary_factor=0.25),
         qwen35.draft_after_layers,
         qwen35.draft_block,
+        variants=(qwen35.OLLAMA,),
     )
 ]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Value
 from pymoe.kernels.isa import dequantize
 from pymoe.models.blocks.network import Layer
-from pymoe.models.blocks.rotary import rotary, scaling_factor
+from pymoe.models.blocks.rotary import original_context, rotary, scaling_factor
 
 
 def narrow_queries(layer: Layer, x: Value) -> Value:
@@ -44,7 +43,6 @@ def latent_attention(
     rope, scale = rotary(layer, adjacent=adjacent) if rotates else Rope((), adjacent), query_width**-0.5
     multiplier = config.real("rope.scaling.yarn_log_multiplier", 0)
     if multiplier and config.text("rope.scaling.type", "") == "yarn":
-        rope = replace(rope, magnitude=1)
         scale *= (1 + multiplier * math.log(max(scaling_factor(config), 1))) ** 2
 
     if "attn_q_a" in layer:
@@ -61,7 +59,8 @@ def latent_attention(
 
     queries = by_parts(q.heads(heads), partial(matmul, to_latent))
     if strength := config.real("attention.temperature_scale", 0):
-        queries = tempered(queries, strength, config.integer("attention.temperature_length", least=1), shift=0)
+        length = config.integer("attention.temperature_length", 0) or original_context(config)
+        queries = tempered(queries, strength, length, shift=0)
 
     keys = by_parts(layer.linear("attn_kv_a_mqa", x, rank + turned), partial(layer.norm, "attn_kv_a_norm"))
     cache = remember(keys, rank, reader="gather" if picks else "attend")
@@ -71,7 +70,8 @@ def latent_attention(
 def _expansions(layer: Layer, rank: int, plain_width: int, value_width: int) -> tuple[Matrix, Matrix]:
     """For each head: from its query into the latent space, and from there to its value."""
     heads = layer.heads
-    if "attn_kv_b" not in layer or "attn_k_b" in layer:
+    layer.ignore("attn_kv_b", "attn_k_b", "attn_v_b")  # some files hold both layouts, the halves with heads unstacked
+    if "attn_kv_b" not in layer or ("attn_k_b" in layer and len(layer.tensor("attn_k_b").shape) == 3):
         return layer.matrix("attn_k_b", rank, plain_width, heads), layer.matrix("attn_v_b", value_width, rank, heads)
     # Older files hold the key rows the other way round. Blocks cannot be transposed, so those are kept as floats.
     whole = layer.matrix("attn_kv_b", heads * (plain_width + value_width), rank)

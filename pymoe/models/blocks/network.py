@@ -1,10 +1,12 @@
 """What an architecture is written with: the file's keys and tensors, checked as they are used."""
 
 import math
+import re
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -19,6 +21,10 @@ from pymoe.kernels.isa import dequantize, has_kernels
 
 #: Far above any real model's, and low enough that no product of sizes overflows in C.
 MAX_WIDTH = 1 << 20
+
+#: Other engines round activations or the KV cache by these. The model's result does not depend on them.
+_ROUNDING_HINTS = ".input_scale", ".k_scale", ".v_scale"
+_BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 
 Shape = tuple[int | None, ...]
 
@@ -37,9 +43,10 @@ class Tensors:
 
     def tensor(self, name: str, shape: Shape | None = None) -> Tensor:
         """None in `shape` is any size. Dimensions of 1 in front may or may not be stored."""
-        tensor = self._find(name)
-        if tensor is None:
+        if (full_name := self._find(name)) is None:
             raise ModelError(f"the model lacks the tensor {self.prefix}{name}{'' if '.' in name else '.weight'}")
+        tensor = self.network.tensors[full_name]
+        self.network.used.add(full_name)
         if shape is None:
             return tensor
         extra = len(tensor.shape) - len(shape)
@@ -49,6 +56,10 @@ class Tensors:
             implied = ", ".join("any" if size is None else str(size) for size in shape)
             raise ModelError(f"{tensor.name} has shape {tensor.shape}; the metadata implies ({implied})")
         return replace(tensor, shape=found, data=tensor.data.reshape(*found[:-1], -1))
+
+    def ignore(self, *names: str) -> None:
+        """Let the file hold tensors of those names, and any below them, although the model does not use them."""
+        self.network.ignored.update(self.prefix + name for name in names)
 
     def vector(self, name: str, *sizes: int) -> np.ndarray:
         """A small tensor of one of those sizes, as flat float32."""
@@ -100,9 +111,9 @@ class Tensors:
             matrix = replace(matrix, bias=self.vector(f"{name}.bias", count * matrix.rows).reshape(count, -1))
         return matrix
 
-    def _find(self, name: str) -> Tensor | None:
-        tensors = self.network.tensors
-        return tensors.get(f"{self.prefix}{name}.weight") or tensors.get(self.prefix + name)
+    def _find(self, name: str) -> str | None:
+        candidates = f"{self.prefix}{name}.weight", self.prefix + name
+        return next((candidate for candidate in candidates if candidate in self.network.tensors), None)
 
 
 class Layer(Tensors):
@@ -149,6 +160,9 @@ class Network(Tensors):
 
     def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
         self.config, self.tensors, self.graph = config, tensors, Graph()
+        #: The names of the tensors that have been read, and the starts of those that are known not to matter.
+        self.used: set[str] = set()
+        self.ignored: set[str] = set()
         super().__init__(weakref.proxy(self), "")  # a cycle would keep the file mapped
         self.width = config.integer("embedding_length", least=1, most=MAX_WIDTH)
         self.embeddings = self.matrix("token_embd", None, self.width)
@@ -161,6 +175,23 @@ class Network(Tensors):
         if (epsilon := self.config.real(key)) < 0:
             raise ModelError(f"{self.config.full_key(key)} is {epsilon}; expected a small positive number")
         return epsilon
+
+    def refuse_unread(self) -> None:
+        """Refuse a tensor that the model's author may have meant to count: a layer's, or a companion of a used one.
+
+        The rest are other networks in the same file, such as a draft head or a vision encoder.
+        """
+        stems = {name.rpartition(".")[0] for name in self.used}
+        for name, tensor in self.tensors.items():
+            starts = accumulate(name.split("."), "{}.{}".format)
+            if name in self.used or name.endswith(_ROUNDING_HINTS) or not self.ignored.isdisjoint(starts):
+                continue
+            block = _BLOCK.match(name)
+            if int(block[1]) < self.config.layer_count if block else name.rpartition(".")[0] in stems:
+                raise ModelError(
+                    f"the file has the tensor {tensor.name!r:.100}, which no {self.config.architecture} model that "
+                    "pymoe knows uses; without it the results would be wrong"
+                )
 
     def per_block(self, key: str) -> list[int]:
         if key not in self._per_block:

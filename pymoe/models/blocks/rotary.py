@@ -21,9 +21,10 @@ def rotary(
     halved: bool = False,
     base: str = "rope.freq_base",
 ) -> Rope:
-    """`local` layers prefer keys that end in "_swa". `divided` applies `rope_freqs`; `truncate` is YaRN's default.
+    """A layer's RoPE. Pairs are `adjacent` values, or else half the rotated width apart.
 
-    Without `scaled`, the file's scaling is for other layers. With `halved`, so is half of its width.
+    `local` layers prefer keys that end in "_swa". `divided` applies `rope_freqs`, and `scaled` the file's linear or
+    YaRN scaling, whose `truncate` holds unless the file says otherwise. `halved` rotates half of the stated width.
     """
     config = layer.config
 
@@ -47,8 +48,7 @@ def rotary(
     elif kind == "yarn":
         slowed = _yarn_ramp(config, width, theta, truncate)
         frequencies = frequencies * (1 - slowed + slowed / factor)
-        magnitude = config.real("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
-        magnitude *= config.real("rope.scaling.attn_factor", 1)
+        magnitude = _yarn_magnitude(config) * config.real("rope.scaling.attn_factor", 1)
     elif kind != "none":
         raise ModelError(f"{config.full_key('rope.scaling.type')} is {kind!r}; expected none, linear or yarn")
     return Rope(tuple(frequencies.tolist()), adjacent, magnitude)
@@ -59,9 +59,23 @@ def scaling_factor(config: Config) -> float:
     return _positive(config, key, 1) if config.real(key, 0) else 1
 
 
+def original_context(config: Config) -> int:
+    """The context length before RoPE was stretched."""
+    return config.integer("rope.scaling.original_context_length", 0) or config.integer("context_length", least=1)
+
+
+def _yarn_magnitude(config: Config) -> float:
+    """The factor on the rotated values. Models with a log multiplier scale whole scores instead, or nothing."""
+    usual = 1 + 0.1 * math.log(max(scaling_factor(config), 1))
+    default = 1 if config.real("rope.scaling.yarn_log_multiplier", 0) else usual
+    stated = config.real("rope.scaling.yarn_attn_factor", default)
+    # llama.cpp's converter also puts vLLM's `attn_factor` here, which publishers set to cancel the usual factor.
+    return 1 if math.isclose(stated * usual, 1, rel_tol=1e-5) else stated
+
+
 def _yarn_ramp(config: Config, width: int, theta: float, truncate: bool) -> np.ndarray:
     """For each pair: 0 if it keeps its frequency, up to 1 if it is slowed by the whole factor."""
-    original = config.integer("rope.scaling.original_context_length", 0) or config.integer("context_length", least=1)
+    original = original_context(config)
 
     def pair_that_turns(times: float) -> float:
         return width * math.log(original / (2 * math.pi * times)) / (2 * math.log(theta) or 1e-9)
