@@ -11,12 +11,11 @@ from pymoe.engine.runner import Runner
 from pymoe.engine.step import ExpertPlacement
 from pymoe.engine.threads import workers
 from pymoe.errors import InputError, ModelError, ScheduleError
-from pymoe.files.config import Config
 from pymoe.files.metadata import Metadata
 from pymoe.files.model_file import ModelFile
 from pymoe.files.overrides import checked_overrides
 from pymoe.graph.values import Graph
-from pymoe.models import assemble
+from pymoe.models import assemble, config_of
 from pymoe.schedules.file import COUNTS_KEY, SCHEDULE_KEY, TRAINED_KEY, parse_document
 from pymoe.schedules.rules import ScheduleRules
 from pymoe.schedules.schedule import Schedule
@@ -36,17 +35,18 @@ class Engine:
         cache_types: tuple[str, str] = ("i16", "i16"),
         place: Callable[[ModelFile, Graph], ExpertPlacement] | None = None,
     ) -> None:
-        self.overrides = checked_overrides({} if override_kv is None else override_kv)
         self.file = ModelFile(path)
         stored = self.file.metadata
+        self.overrides = checked_overrides({} if override_kv is None else override_kv, stored)
         self.metadata = Metadata(stored.typed | self.overrides)
-        self.config = Config(self.metadata)
+        self.config = config_of(self.metadata, self.file.tensors)
 
         # The graph gets the count that was trained. Any other count, overridden or stored, is a schedule.
         count_key = self.config.full_key("expert_used_count")
         trained_key = TRAINED_KEY if TRAINED_KEY in stored else count_key
         trained = {count_key: stored[trained_key]} if trained_key in stored else {}
-        logits = assemble(Metadata(self.metadata.typed | trained), self.file.tensors)
+        built_from = Metadata(self.metadata.typed | trained)
+        logits = assemble(built_from, self.file.tensors)
         self.graph, self.vocab_size = logits.graph, logits.size
         self.context_length = min(self.config.integer("context_length", least=1), MAX_CONTEXT)
         self._check_vocabulary()
@@ -66,7 +66,7 @@ class Engine:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.metadata)
+        return Tokenizer(self.config.metadata)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
