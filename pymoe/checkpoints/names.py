@@ -28,6 +28,24 @@ def adjacent_pairs(weight: Weight, settings: Settings) -> Weight:
     return weight.rows(np.arange(weight.height).reshape(-1, 2, settings.head_size // 2).swapaxes(1, 2).ravel())
 
 
+def plus_one(weight: Weight, _: Settings) -> Weight:
+    """For checkpoints that store norms as offsets from 1."""
+    return weight.computed(lambda offsets: offsets + 1)
+
+
+def with_offset_norms(names: Names) -> Names:
+    """The same names, for a checkpoint that stores all its norms as offsets from 1."""
+    return {
+        name: {rule: plus_one} if isinstance(rule, str) and rule.endswith("norm") else rule
+        for name, rule in names.items()
+    }
+
+
+def numbered(owner: str, suffix: str = "") -> Names:
+    """A feed-forward network whose matrices are called w1, w2 and w3."""
+    return {f"{owner}.w{number}": f"ffn_{part}{suffix}" for number, part in enumerate(("gate", "down", "up"), 1)}
+
+
 DECODER: Names = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -57,14 +75,7 @@ DECODER: Names = {
         for matrix in ("gate", "up", "down")
     },
 }
-DRAFT_HEAD: Names = {
-    "eh_proj": "nextn.eh_proj",
-    "enorm": "nextn.enorm",
-    "hnorm": "nextn.hnorm",
-    "draft_embedding": "nextn.embed_tokens",
-    "shared_head.norm": "nextn.shared_head_norm",
-    "shared_head.head": "nextn.shared_head_head",
-}
+MIXTRAL_EXPERTS: Names = {"block_sparse_moe.gate": "ffn_gate_inp", **numbered("block_sparse_moe.experts.*", "_exps")}
 ADJACENT_ROTATION: Names = {
     "self_attn.q_proj": {"attn_q": adjacent_pairs},
     "self_attn.k_proj": {"attn_k": adjacent_pairs},
@@ -74,6 +85,8 @@ SANDWICH_NORMS: Names = {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
+#: The tokens by role that GLM's tokenizer files, of every generation, do not name.
+GLM_TOKENS = {"bos": "[gMASK]", "eot": "<|user|>", "eom": "<|observation|>", "unk": "<|endoftext|>"}
 
 
 def decoder_keys(s: Settings, scalings: tuple[str, ...] = ("linear", "yarn")) -> Keys:
@@ -112,6 +125,37 @@ def router_keys(s: Settings, scoring: str = "sigmoid") -> Keys:
         "expert_weights_scale": s.real("routed_scaling_factor", default=1),
         "expert_shared_count": s.count("n_shared_experts", "num_shared_experts", default=None),
         "leading_dense_block_count": s.count("first_k_dense_replace", default=None),
+    }
+
+
+def softmax_keys(s: Settings, renormalises: bool = True) -> Keys:
+    """The keys of a decoder with a softmax router, of which only the architecture says whether it renormalises."""
+    s.expect(norm_topk_prob=renormalises, clip_qkv=None, use_sliding_window=False)
+    s.expect(mlp_only_layers=[], decoder_sparse_step=1)
+    return decoder_keys(s) | {
+        "expert_shared_feed_forward_length": s.count("shared_expert_intermediate_size", default=None)
+    }
+
+
+def clamp_limits(s: Settings, name: str) -> list[float] | None:
+    """A limit for each block's activation, from a list that may be short or hold nulls. 0 is no limit."""
+    listed = Settings({f"{name}[{layer}]": limit for layer, limit in enumerate(s.entries(name, []))}, s.path)
+    return [listed.real(f"{name}[{layer}]", default=0) for layer in range(s.blocks)] if name in s else None
+
+
+def leading_dense_layers(s: Settings, default: int = 0) -> int:
+    """How many layers come before the first with experts. All later ones must have experts too."""
+    if "mlp_layer_types" not in s:
+        return s.count("first_k_dense_replace", default=default)
+    dense = s.per_layer("mlp_layer_types", "dense", "sparse").count("dense")
+    s.expect(mlp_layer_types=["dense"] * dense + ["sparse"] * (s.layers - dense))
+    return dense
+
+
+def window_keys(s: Settings) -> Keys:
+    return {
+        "attention.sliding_window": s.count("sliding_window", least=1),
+        "attention.sliding_window_pattern": sliding_layers(s),
     }
 
 

@@ -34,8 +34,6 @@ class Config:
     @cached_property
     def layer_count(self) -> int:
         """The blocks that run: trailing draft blocks serve speculation only."""
-        if self.architecture == "deepseek4":  # some files count a draft block, which is always in a file of its own
-            return self.block_count
         return self.block_count - self.integer("nextn_predict_layers", 0, most=self.block_count - 1)
 
     def full_key(self, key: str) -> str:

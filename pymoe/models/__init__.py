@@ -41,16 +41,18 @@ def family_of(settings: Settings) -> Family:
 
 def config_of(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Config:
     """A file's metadata as its model means it. The architecture's name, and so the prefix of the keys, is kept."""
-    config = Config(metadata)
-    meant = dict(metadata.typed if isinstance(metadata, Metadata) else metadata)
+    stated = metadata if isinstance(metadata, Metadata) else Metadata(metadata)
+    config, meant = Config(stated), Metadata(stated.typed)
+    meant.asked = stated.asked
     for variant in _variants(config, tensors):
         for theirs, ours in variant.keys.items():
-            if (value := meant.pop(config.full_key(theirs), None)) is not None and ours:
-                meant.setdefault(config.full_key(ours), value)
-        meant = {config.full_key(key): value for key, value in variant.defaults.items()} | meant
+            if (value := meant.typed.pop(config.full_key(theirs), None)) is not None and ours:
+                meant.typed.setdefault(config.full_key(ours), value)
+        for key, value in variant.defaults.items():
+            meant.typed.setdefault(config.full_key(key), value)
         if variant.splitting_rule:
-            meant["tokenizer.ggml.pre"] = variant.splitting_rule
-    return Config(Metadata(meant))
+            meant.typed["tokenizer.ggml.pre"] = variant.splitting_rule
+    return Config(meant)
 
 
 def assemble(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Value:

@@ -4,18 +4,18 @@ import re
 
 import numpy as np
 
-from pymoe.checkpoints.names import DRAFT_HEAD, Keys, Names
+from pymoe.checkpoints.names import Keys, Names, clamp_limits
 from pymoe.checkpoints.settings import Settings
-from pymoe.checkpoints.weight import Weight
 from pymoe.errors import ModelError
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
-from pymoe.models import deepseek
 from pymoe.models.blocks.attention import merge
+from pymoe.models.blocks.drafts import DRAFT_HEAD
 from pymoe.models.blocks.experts import Router, dense, routed, shared
-from pymoe.models.blocks.latent import latent_attention
+from pymoe.models.blocks.kda import KDA, convolved_heads, respelled
+from pymoe.models.blocks.latent import LATENT_DECODER, latent_attention, latent_keys
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.recurrent import convolved_heads, delta_rule
+from pymoe.models.blocks.recurrent import delta_rule
 from pymoe.models.family import Family
 
 
@@ -59,38 +59,19 @@ def _delta_net(layer: Layer, x: Value) -> Value:
     return layer.norm("ssm_norm", y) * apply("sigmoid", layer.linear("ssm_g_a", x, size))
 
 
-def taps(weight: Weight, _: Settings) -> Weight:
-    return weight.computed(lambda values: values.reshape(1, len(values), 1, -1))
-
-
 TENSORS: Names = {
-    **deepseek.TENSORS,
+    **LATENT_DECODER,
     **DRAFT_HEAD,
+    **KDA,
     "final_layernorm": "layer_output_norm",
     "word_embeddings": "token_embd",
     "mlp.gate.expert_bias": "exp_probs_b.bias",
     "self_attn.dense": "attn_output",
     "self_attn.head_gate": "attn_gate",
-    **{f"self_attn.{part}_conv1d": {f"ssm_conv1d_{part}": taps} for part in "qkv"},
     "self_attn.f_proj": "ssm_f_a",
     "self_attn.g_proj": "ssm_g_a",
-    "self_attn.b_proj": "ssm_beta",
-    "self_attn.dt_bias": "ssm_dt.bias",
-    "self_attn.o_norm": "ssm_norm",
     "self_attn.A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: np.exp(log).reshape(-1, 1))},
 }
-SPELLINGS = {
-    "model_max_length": "max_position_embeddings",
-    "linear_head_dim": "head_dim",
-    "moe_renormalize": "norm_topk_prob",
-    "num_expert_group": "n_group",
-    "num_experts_per_token": "num_experts_per_tok",
-}
-
-
-def complete(s: Settings) -> Settings:
-    """transformers saves some settings under other names than the published checkpoints have."""
-    return s.but(**{usual: s.values[other] for other, usual in SPELLINGS.items() if other in s})
 
 
 def attends(layer: int, s: Settings) -> bool:
@@ -106,14 +87,9 @@ def rename(name: str, s: Settings) -> str:
     return name.replace(".attention.", ".self_attn.")
 
 
-def limits(s: Settings, name: str) -> list[float] | None:
-    listed = Settings({f"{name}[{layer}]": limit for layer, limit in enumerate(s.entries(name, []))}, s.path)
-    return [listed.real(f"{name}[{layer}]", default=0) for layer in range(s.blocks)] if name in s else None
-
-
 def keys(s: Settings) -> Keys:
     s.expect(no_kda_lora=True, kda_safe_gate=True, gated_attention_proj_granularity_type="head_wise")
-    return deepseek.keys(s) | {
+    return latent_keys(s) | {
         "attention.head_count_kv": [int(attends(layer, s)) for layer in range(s.blocks)],
         "ssm.conv_kernel": s.count("short_conv_kernel_size"),
         "kda.head_dim": s.head_size,
@@ -121,10 +97,10 @@ def keys(s: Settings) -> Keys:
         "kda.gate_lower_bound": s.real("kda_lower_bound"),
         "expert_shared_count": s.count("num_shared_experts", default=1),
         "expert_shared_feed_forward_length": s.count("moe_shared_expert_intermediate_size", default=None),
-        "swiglu_clamp_exp": limits(s, "expert_swiglu_limit_list"),
-        "swiglu_clamp_shexp": limits(s, "share_expert_swiglu_limit_list"),
+        "swiglu_clamp_exp": clamp_limits(s, "expert_swiglu_limit_list"),
+        "swiglu_clamp_shexp": clamp_limits(s, "share_expert_swiglu_limit_list"),
     }
 
 
 CLASSES = ("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
-FAMILIES = [Family("bailingmoe3", bailing, CLASSES, keys, TENSORS, complete, rename, _draft_block)]
+FAMILIES = [Family("bailingmoe3", bailing, CLASSES, keys, TENSORS, respelled, rename, _draft_block)]

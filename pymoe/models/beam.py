@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from pymoe.checkpoints.names import DECODER, SANDWICH_NORMS, Keys, Names, decoder_keys, router_keys, sliding_layers
+from pymoe.checkpoints.names import (
+    DECODER,
+    SANDWICH_NORMS,
+    Keys,
+    Names,
+    decoder_keys,
+    leading_dense_layers,
+    router_keys,
+    window_keys,
+)
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.functions import apply, matmul, tempered
 from pymoe.graph.values import Value
@@ -54,18 +63,16 @@ TENSORS: Names = {
 
 
 def keys(s: Settings) -> Keys:
-    dense = s.per_layer("mlp_layer_types", "dense", "sparse").count("dense")
-    s.expect(attention_bias=False, mlp_layer_types=["dense"] * dense + ["sparse"] * (s.layers - dense))
+    s.expect(attention_bias=False)
     s.rope.expect(full_attention=None)
     if "sliding_attention" in s.rope:
         s = s.but(rope_parameters=s.rope.section("sliding_attention").values)
     return {
         **decoder_keys(s, scalings=()),
         **router_keys(s),
-        "leading_dense_block_count": dense,
+        **window_keys(s),
+        "leading_dense_block_count": leading_dense_layers(s),
         "rope.freq_base_swa": s.rope.real("rope_theta", default=10000),
-        "attention.sliding_window": s.count("sliding_window", least=1),
-        "attention.sliding_window_pattern": sliding_layers(s),
         # Constants of the architecture, which its config does not hold.
         "attention.temperature_scale": 0.1,
         "attention.temperature_length": 2048,

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from pymoe.checkpoints.names import Keys, Names, decoder_keys
+from pymoe.checkpoints.names import Keys, Names, decoder_keys, numbered
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight, integers
 from pymoe.files.config import Config
@@ -15,14 +15,13 @@ from pymoe.files.model_file import Tensor
 from pymoe.graph.attention import Window, attend, pool, remember
 from pymoe.graph.functions import Rope, matmul, rms
 from pymoe.graph.values import Value
-from pymoe.models import glm5
 from pymoe.models.blocks import index
 from pymoe.models.blocks.attention import sliding
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.latent import narrow_queries
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
-from pymoe.models.blocks.streams import read, spread, through
+from pymoe.models.blocks.streams import STREAM_PARTS, STREAMS, read, spread, stream_keys, through
 from pymoe.models.family import Family, Variant
 
 #: Runs of this length overlap, and an index picks among them. All longer ones are read.
@@ -34,7 +33,12 @@ def deepseek4(net: Network) -> Value:
     runs = net.config.listed("attention.compress_ratios", net.config.layer_count, most=index.LONGEST_RUN)
     for layer in net.layers():
         streams = through(layer, "attn", streams, partial(_attention, layer, runs[layer.index]))
-        streams = through(layer, "ffn", streams, partial(feed_forward, layer, router=router, activation="clamped_glu"))
+        streams = through(
+            layer,
+            "ffn",
+            streams,
+            partial(feed_forward, layer, router=router, activation="clamped_glu", clamps_all=True),
+        )
         streams.named("out")
         layer.ignore("exp_probs_b_vl")  # for the tokens of images
     return net.logits(read(net, "output_hc", streams)[0])
@@ -76,11 +80,9 @@ def _pooled(layer: Layer, owner: str, x: Value, width: int, run: int, rope: Rope
     return rope.shifted(1 - run)(layer.norm(f"{name}_norm", pooled))
 
 
-_PARTS = "fn", "base", "scale"
-STREAMS: Names = {f"hc_{block}_{part}": f"hc_{block}_{part}.weight" for block in ("attn", "ffn") for part in _PARTS}
 TENSORS: Names = {
     **STREAMS,
-    **{f"hc_head_{part}": f"output_hc_{part}.weight" for part in _PARTS},
+    **{f"hc_head_{part}": f"output_hc_{part}.weight" for part in STREAM_PARTS},
     "embed": "token_embd",
     "norm": "output_norm",
     "head": "output",
@@ -104,11 +106,8 @@ TENSORS: Names = {
     "ffn.gate": "ffn_gate_inp",
     "ffn.selection": "exp_probs_b",
     "ffn.gate.tid2eid": "ffn_gate_tid2eid.weight",
-    **{
-        f"ffn.{owner}.w{number}": f"ffn_{name}_{suffix}"
-        for owner, suffix in {"experts.*": "exps", "shared_experts": "shexp"}.items()
-        for number, name in enumerate(("gate", "down", "up"), 1)
-    },
+    **numbered("ffn.experts.*", "_exps"),
+    **numbered("ffn.shared_experts", "_shexp"),
 }
 
 
@@ -123,23 +122,12 @@ def regroup(weights: dict[str, Weight], s: Settings) -> Settings:
     return s
 
 
-def stream_keys(s: Settings) -> Keys:
-    limits = [s.real("swiglu_limit")] * s.blocks if "swiglu_limit" in s else None
-    return {
-        "hyper_connection.count": s.count("hc_mult"),
-        "hyper_connection.sinkhorn_iterations": s.count("hc_sinkhorn_iters"),
-        "hyper_connection.epsilon": s.real("hc_eps"),
-        "swiglu_clamp_exp": limits,
-        "swiglu_clamp_shexp": limits,
-    }
-
-
 def keys(s: Settings) -> Keys:
     s.expect(scoring_func="sqrtsoftplus", num_key_value_heads=1)
     return {
         **decoder_keys(s),
         **stream_keys(s),
-        **glm5.index_settings(s),
+        **index.index_settings(s),
         "embedding_length_out": s.count("hidden_size") * s.count("hc_mult"),
         "rope.dimension_count": s.count("qk_rope_head_dim"),
         "attention.q_lora_rank": s.count("q_lora_rank"),

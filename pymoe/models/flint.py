@@ -1,13 +1,11 @@
 """Flint: sliding layers that rotate between full ones that do not, with sinks and a sigmoid router."""
 
-from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, sliding_layers
+from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, sliding_layers, window_keys
 from pymoe.checkpoints.settings import Settings
-from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.values import Value
-from pymoe.models.blocks.attention import attention, sliding
+from pymoe.models.blocks.attention import local_or_plain
 from pymoe.models.blocks.experts import Router, feed_forward
-from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.rotary import rotary
+from pymoe.models.blocks.network import Network
 from pymoe.models.family import Family
 
 
@@ -19,12 +17,6 @@ def flint(net: Network) -> Value:
     return net.logits(h)
 
 
-def local_or_plain(layer: Layer, x: Value) -> Value:
-    """The sliding layers rotate, unless the file lists which do."""
-    rope = rotary(layer, adjacent=False) if layer.integer("attention.rope_pattern", layer.is_local()) else None
-    return attention(layer, x, rope, sliding(layer) if layer.is_local() else EVERYTHING)
-
-
 TENSORS: Names = {
     **DECODER,
     "self_attn.softmax_offset": "attn_sinks.weight",
@@ -32,19 +24,14 @@ TENSORS: Names = {
 }
 
 
-def shared_keys(s: Settings) -> Keys:
-    return decoder_keys(s) | {
-        "attention.sliding_window": s.count("sliding_window"),
-        "attention.sliding_window_pattern": sliding_layers(s),
+def keys(s: Settings) -> Keys:
+    plain = s.counts("no_rope_layer_indices", [layer for layer, slides in enumerate(sliding_layers(s)) if not slides])
+    return {
+        **decoder_keys(s),
+        **window_keys(s),
         "expert_gating_func": 2,
         "expert_weights_norm": s.flag("norm_topk_prob"),
         "expert_shared_feed_forward_length": s.count("shared_expert_intermediate_size"),
-    }
-
-
-def keys(s: Settings) -> Keys:
-    plain = s.counts("no_rope_layer_indices", [layer for layer, slides in enumerate(sliding_layers(s)) if not slides])
-    return shared_keys(s) | {
         "attention.rope_pattern": [layer not in plain for layer in range(s.layers)],
         "leading_dense_block_count": len(s.counts("mlp_only_layers")),
         "expert_shared_count": s.count("shared_expert_intermediate_size") // s.count("moe_intermediate_size", least=1),

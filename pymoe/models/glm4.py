@@ -1,10 +1,11 @@
 """GLM-4.5: standard attention with partial RoPE, and DeepSeek-V3's experts."""
 
-from pymoe.checkpoints.names import DECODER, DRAFT_HEAD, Keys, Names, decoder_keys, router_keys, with_defaults
+from pymoe.checkpoints.names import DECODER, GLM_TOKENS, Keys, Names, decoder_keys, router_keys, with_defaults
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
 from pymoe.models.blocks.decoder import stacked
+from pymoe.models.blocks.drafts import DRAFT_HEAD, own_embedding
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
@@ -42,9 +43,9 @@ FAMILIES = [
         keys,
         TENSORS,
         complete=with_defaults(partial_rotary_factor=0.5),
-        rename=lambda name, s: name.replace(".embed_tokens.", ".draft_embedding."),
+        rename=own_embedding,
         draft_block=lambda layer, h: layer.draft_norm(_block(layer, h)),
-        special_tokens={"bos": "[gMASK]", "eot": "<|user|>", "eom": "<|observation|>", "unk": "<|endoftext|>"},
+        special_tokens=GLM_TOKENS,
         splitting_rule="glm4",
     )
 ]

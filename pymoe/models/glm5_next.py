@@ -1,24 +1,24 @@
 """GLM-5.3-Flash: four residual streams through delta nets, and latent attention that picks runs of positions."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from pymoe.checkpoints.names import Keys, Names
+from pymoe.checkpoints.names import GLM_TOKENS, Keys, Names
 from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
 from pymoe.graph.attention import Picks, pool
-from pymoe.graph.functions import Rope
 from pymoe.graph.values import Value
-from pymoe.models import deepseek4, glm5, kimi_linear
 from pymoe.models.blocks import index
 from pymoe.models.blocks.attention import merge
+from pymoe.models.blocks.drafts import DRAFT_HEAD, own_embedding
 from pymoe.models.blocks.experts import Router, feed_forward
-from pymoe.models.blocks.latent import latent_attention, narrow_queries
+from pymoe.models.blocks.kda import KDA, low_rank_delta_net
+from pymoe.models.blocks.latent import LATENT_DECODER, latent_attention, latent_keys, narrow_queries
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.streams import spread, summed, through
-from pymoe.models.family import Variant
+from pymoe.models.blocks.rotary import NO_ROPE
+from pymoe.models.blocks.streams import STREAMS, spread, stream_keys, summed, through
+from pymoe.models.family import Family, Variant
 
 
 def glm5_next(net: Network) -> Value:
@@ -34,7 +34,7 @@ def glm5_next(net: Network) -> Value:
 
 
 def _delta_net(layer: Layer, x: Value) -> Value:
-    return merge(layer, kimi_linear.delta_net(layer, x))
+    return merge(layer, low_rank_delta_net(layer, x))
 
 
 def _attention(layer: Layer, picks: list[Picks], x: Value) -> Value:
@@ -45,7 +45,7 @@ def _attention(layer: Layer, picks: list[Picks], x: Value) -> Value:
         keys = index.index_keys(layer, x)
         gates = layer.linear("indexer_compressor_gate", x, keys.size)
         keys = pool(keys, run, gates, layer.vector("indexer_compressor_ape", run * keys.size))
-        picks.append(index.pick(layer, x, narrow, keys, Rope((), True), index.budget(layer, run), run))
+        picks.append(index.pick(layer, x, narrow, keys, NO_ROPE, index.budget(layer, run), run))
     else:
         layer.ignore("indexer", "indexer_compressor_gate", "indexer_compressor_ape")
     last = index.earlier(layer, picks[-1] if picks else None)
@@ -53,7 +53,7 @@ def _attention(layer: Layer, picks: list[Picks], x: Value) -> Value:
 
 
 def _feed_forward(layer: Layer, x: Value) -> Value:
-    return feed_forward(layer, x, Router.from_keys(layer.config), "clamped_glu")
+    return feed_forward(layer, x, Router.from_keys(layer.config), "clamped_glu", clamps_all=True)
 
 
 def _draft_block(layer: Layer, h: Value) -> Value:
@@ -63,9 +63,11 @@ def _draft_block(layer: Layer, h: Value) -> Value:
 
 
 TENSORS: Names = {
-    **kimi_linear.TENSORS,
-    **glm5.INDEX,
-    **deepseek4.STREAMS,
+    **LATENT_DECODER,
+    **DRAFT_HEAD,
+    **KDA,
+    **index.INDEX,
+    **STREAMS,
     **{
         f"self_attn.indexer.index_kpool_compress_{name}": f"indexer_compressor_{name}.weight"
         for name in ("ape", "gate")
@@ -75,7 +77,7 @@ TENSORS: Names = {
 
 
 def keys(s: Settings) -> Keys:
-    s.expect(qk_rope_head_dim=0, mhc=True, index_kpool_always_select_tail=True)
+    s.expect(qk_rope_head_dim=0, mhc=True, indexer_rope_interleave=True, index_kpool_always_select_tail=True)
     linear, kinds = (
         s.section("linear_attn_config"),
         ("linear_attention", "full_attention", "indexed_attention", "deepseek_sparse_attention"),
@@ -83,8 +85,10 @@ def keys(s: Settings) -> Keys:
     linear.expect(num_heads=s.heads)
     attends = [int(kind != kinds[0]) for kind in s.per_layer("layer_types", *kinds)]
     return {
-        **glm5.keys(s),
-        **deepseek4.stream_keys(s),
+        **latent_keys(s),
+        **index.index_settings(s),
+        "attention.indexer.types": index.own_indexes(s),
+        **stream_keys(s),
         "attention.head_count_kv": attends + [1] * (s.blocks - s.layers),
         "attention.layer_norm_epsilon": 1e-6,
         "attention.indexer.kpool": s.count("index_kpool"),
@@ -98,15 +102,18 @@ def keys(s: Settings) -> Keys:
 
 
 CLASSES = ("Glm5NextForConditionalGeneration", "Glm5NextForCausalLM")
+UNSLOTH = Variant("glm5next")
 FAMILIES = [
-    replace(
-        glm5.FAMILIES[0],
-        architecture="glm5-next",
-        forward=glm5_next,
-        classes=CLASSES,
-        keys=keys,
-        tensors=TENSORS,
+    Family(
+        "glm5-next",
+        glm5_next,
+        CLASSES,
+        keys,
+        TENSORS,
+        rename=own_embedding,
         draft_block=_draft_block,
-        variants=(Variant("glm5next"),),  # Unsloth's
+        variants=(UNSLOTH,),
+        special_tokens=GLM_TOKENS,
+        splitting_rule="glm4",
     )
 ]

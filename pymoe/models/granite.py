@@ -1,4 +1,4 @@
-"""Granite 3 MoE: the standard decoder with four constant factors."""
+"""Granite 3 MoE: the standard decoder with four constant factors. Granite 4.0-H has Mamba-2 in most layers."""
 
 from pymoe.checkpoints.names import ADJACENT_ROTATION, DECODER, Keys, Names, decoder_keys, first_half, second_half
 from pymoe.checkpoints.settings import Settings
@@ -6,7 +6,7 @@ from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
 from pymoe.models.blocks.experts import feed_forward
 from pymoe.models.blocks.network import Network
-from pymoe.models.blocks.recurrent import mamba
+from pymoe.models.blocks.recurrent import ATTENTION_KINDS, MAMBA_KINDS, MAMBA_MIXER, mamba
 from pymoe.models.blocks.rotary import rotary
 from pymoe.models.family import Family
 
@@ -45,4 +45,29 @@ def keys(s: Settings) -> Keys:
     }
 
 
-FAMILIES = [Family("granitemoe", granite, ("GraniteMoeForCausalLM", "GraniteMoeSharedForCausalLM"), keys, TENSORS)]
+def hybrid_keys(s: Settings) -> Keys:
+    s.expect(mamba_n_groups=1)
+    s.count("num_local_experts", least=1)  # the dense models have other tensor names
+    kinds = s.per_layer("layer_types", *MAMBA_KINDS, *ATTENTION_KINDS)
+    return keys(s) | {
+        "attention.head_count_kv": [s.count("num_key_value_heads") * (kind in ATTENTION_KINDS) for kind in kinds],
+        "rope.scaling.finetuned": s.text("position_embedding_type", default="nope") == "rope",
+        "ssm.conv_kernel": s.count("mamba_d_conv"),
+        "ssm.state_size": s.count("mamba_d_state"),
+        "ssm.group_count": 1,
+        "ssm.time_step_rank": s.count("mamba_n_heads"),
+        "ssm.inner_size": s.count("mamba_expand") * s.count("hidden_size"),
+    }
+
+
+FAMILIES = [
+    Family("granitemoe", granite, ("GraniteMoeForCausalLM", "GraniteMoeSharedForCausalLM"), keys, TENSORS),
+    Family(
+        "granitehybrid",
+        granite,
+        ("GraniteMoeHybridForCausalLM",),
+        hybrid_keys,
+        {**TENSORS, **{f"mamba.{name}": rule for name, rule in MAMBA_MIXER.items()}},
+        lambda s: s.but(n_groups=1),
+    ),
+]

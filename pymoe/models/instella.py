@@ -5,10 +5,9 @@ from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
-from pymoe.models import deepseek
 from pymoe.models.blocks.attention import merge
 from pymoe.models.blocks.experts import Router, dense, routed, shared
-from pymoe.models.blocks.latent import latent_attention
+from pymoe.models.blocks.latent import LATENT_DECODER, latent_attention, latent_keys
 from pymoe.models.blocks.network import Network
 from pymoe.models.family import Family
 
@@ -30,7 +29,7 @@ def instella(net: Network) -> Value:
     return net.logits(full)
 
 
-TENSORS: Names = {**deepseek.TENSORS, "self_attn.gate_proj": "attn_gate"}
+TENSORS: Names = {**LATENT_DECODER, "self_attn.gate_proj": "attn_gate"}
 
 
 def keys(s: Settings) -> Keys:
@@ -38,7 +37,7 @@ def keys(s: Settings) -> Keys:
     s.expect(farskip=True, attn_only_farskip=False, mlp_only_farskip=False, farskip_start_idx=0)
     if (last := s.real("farskip_end_idx", default=s.layers)) < s.layers - 1:
         raise ModelError(f"{s.path}: farskip_end_idx is {last:g}; a GGUF file can express FarSkip only in every layer")
-    return deepseek.keys(s) | {"attention.q_lora_rank": None}
+    return latent_keys(s) | {"attention.q_lora_rank": None}
 
 
 _LACK = "would run it as DeepSeek-V3, without its gate"

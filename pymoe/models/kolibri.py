@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from pymoe.checkpoints.names import DECODER, Keys, Names
+from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, window_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.values import Value
-from pymoe.models import flint
+from pymoe.models.blocks.attention import local_or_plain
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.network import Network
 from pymoe.models.family import Family
@@ -14,7 +14,7 @@ from pymoe.models.family import Family
 def kolibri(net: Network) -> Value:
     h, router = net.embed(), replace(Router.from_keys(net.config), biases_logits=True)
     for layer in net.layers():
-        h = h + layer.norm("post_attention_norm", flint.local_or_plain(layer, layer.norm("attn_norm", h)))
+        h = h + layer.norm("post_attention_norm", local_or_plain(layer, layer.norm("attn_norm", h)))
         h = (h + layer.norm("post_ffw_norm", feed_forward(layer, layer.norm("ffn_norm", h), router))).named("out")
     return net.logits(h)
 
@@ -28,7 +28,15 @@ TENSORS: Names = {
 
 
 def keys(s: Settings) -> Keys:
-    return flint.shared_keys(s) | {"feed_forward_length": s.count("moe_intermediate_size"), "expert_shared_count": 1}
+    return {
+        **decoder_keys(s),
+        **window_keys(s),
+        "feed_forward_length": s.count("moe_intermediate_size"),
+        "expert_gating_func": 2,
+        "expert_weights_norm": s.flag("norm_topk_prob"),
+        "expert_shared_count": 1,
+        "expert_shared_feed_forward_length": s.count("shared_expert_intermediate_size"),
+    }
 
 
 FAMILIES = [Family("kolibri1", kolibri, ("Kolibri1ForCausalLM",), keys, TENSORS)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys
+from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, numbered
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.functions import convolve, matmul
 from pymoe.graph.values import Value
@@ -43,11 +43,8 @@ TENSORS: Names = {
     "conv.conv": {"shortconv.conv": lambda weight, s: weight.computed(lambda taps: np.squeeze(taps, 1))},
     "feed_forward.gate": "ffn_gate_inp",
     "feed_forward.expert_bias": "exp_probs_b.bias",
-    **{
-        f"feed_forward.{owner}w{number}": f"ffn_{matrix}{suffix}"
-        for owner, suffix in {"": "", "experts.*.": "_exps"}.items()
-        for number, matrix in enumerate(("gate", "down", "up"), 1)
-    },
+    **numbered("feed_forward"),
+    **numbered("feed_forward.experts.*", "_exps"),
 }
 
 

@@ -8,9 +8,8 @@ from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import merge, mix, project
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.rotary import rotary
+from pymoe.models.blocks.rotary import llama3_divisors, rotary
 from pymoe.models.family import Family
-from pymoe.models.llama import llama3_divisors
 
 # The file has no key for these.
 CHUNK, TEMPERATURE = 8192, 0.1

@@ -1,14 +1,14 @@
 """MiMo-V2: sliding layers with sinks between full ones, narrower values than keys, and a sigmoid router."""
 
-import re
 from dataclasses import replace
 
-from pymoe.checkpoints.names import DECODER, DRAFT_HEAD, Keys, Names, decoder_keys, router_keys
+from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention, sliding
 from pymoe.models.blocks.decoder import stacked
+from pymoe.models.blocks.drafts import DRAFT_HEAD, after_layers
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import rotary
@@ -60,10 +60,6 @@ def keys(s: Settings) -> Keys:
     }
 
 
-def drafts_after_layers(name: str, s: Settings) -> str:
-    return re.sub(r"^mtp\.layers\.([0-9]{1,9})", lambda match: f"layers.{s.layers + int(match[1])}", name)
-
-
 CLASSES = ("MiMoV2FlashForCausalLM",)
 FAMILIES = [
     Family(
@@ -72,7 +68,7 @@ FAMILIES = [
         CLASSES,
         keys,
         TENSORS,
-        rename=drafts_after_layers,
+        rename=after_layers,
         draft_block=_draft_block,
         drafts_before_norm=True,
     )

@@ -2,16 +2,15 @@
 
 import re
 
-import numpy as np
-
-from pymoe.checkpoints.names import DRAFT_HEAD, Keys, Names, adjacent_pairs, decoder_keys, router_keys
+from pymoe.checkpoints.names import Keys, Names, adjacent_pairs, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.functions import centred
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
+from pymoe.models.blocks.drafts import DRAFT_HEAD
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.recurrent import mamba
+from pymoe.models.blocks.recurrent import ATTENTION_KINDS, MAMBA_KINDS, MAMBA_MIXER, mamba
 from pymoe.models.family import Family, Variant
 
 
@@ -54,13 +53,7 @@ TENSORS: Names = {
     "mixer.k_proj": {"attn_k": adjacent_pairs},
     "mixer.v_proj": "attn_v",
     "mixer.o_proj": "attn_output",
-    "mixer.in_proj": "ssm_in",
-    "mixer.out_proj": "ssm_out",
-    "mixer.conv1d": {"ssm_conv1d": lambda weight, s: weight.computed(np.squeeze)},
-    "mixer.dt_bias": "ssm_dt.bias",
-    "mixer.A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: -np.exp(log).reshape(-1, 1))},
-    "mixer.D": {"ssm_d": lambda weight, s: weight.computed(lambda skip: skip.reshape(-1, 1))},
-    "mixer.norm": {"ssm_norm": lambda weight, s: weight.computed(lambda gain: gain.reshape(s.count("n_groups"), -1))},
+    **{f"mixer.{name}": rule for name, rule in MAMBA_MIXER.items()},
     "mixer.gate": "ffn_gate_inp",
     "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
     "mixer.fc1_latent_proj": "ffn_latent_down",
@@ -72,7 +65,7 @@ TENSORS: Names = {
     "mixer.shared_experts.up_proj": "ffn_up_shexp",
     "mixer.shared_experts.down_proj": "ffn_down_shexp",
 }
-MAMBA, ATTENTION, MOE = ("M", "mamba", "linear_attention"), ("*", "attention", "full_attention"), ("E", "moe")
+MAMBA, ATTENTION, MOE = ("M", *MAMBA_KINDS), ("*", *ATTENTION_KINDS), ("E", "moe")
 
 
 def complete(s: Settings) -> Settings:

@@ -2,27 +2,24 @@
 
 from functools import partial
 
-from pymoe.checkpoints.names import DECODER
+from pymoe.checkpoints.names import DECODER, softmax_keys
 from pymoe.graph.values import Value
-from pymoe.models import qwen
-from pymoe.models.blocks.attention import merge, mix, normalized, project
+from pymoe.models.blocks.attention import merge, mix, normalized_together, project
 from pymoe.models.blocks.experts import Router, routed
 from pymoe.models.blocks.network import Network
 from pymoe.models.blocks.rotary import rotary
 from pymoe.models.family import Family
 
-_ROUTER = Router(renormalize=False)
 
-
-def olmoe(net: Network, router: Router = _ROUTER) -> Value:
+def olmoe(net: Network) -> Value:
     h = net.embed()
     for layer in net.layers():
         rope = rotary(layer, adjacent=False)
         q, k, v = project(layer, layer.norm("attn_norm", h))
-        q, k = normalized(layer, q.heads(1), k.heads(1))
-        h = h + merge(layer, mix(layer, rope(q.heads(layer.heads)), rope(k.heads(layer.kv_heads)), v))
-        h = (h + routed(layer, layer.norm("ffn_norm", h), router)).named("out")
+        q, k = normalized_together(layer, q, k)
+        h = h + merge(layer, mix(layer, rope(q), rope(k), v))
+        h = (h + routed(layer, layer.norm("ffn_norm", h), Router(renormalize=False))).named("out")
     return net.logits(h)
 
 
-FAMILIES = [Family("olmoe", olmoe, ("OlmoeForCausalLM",), partial(qwen.keys, renormalises=False), DECODER)]
+FAMILIES = [Family("olmoe", olmoe, ("OlmoeForCausalLM",), partial(softmax_keys, renormalises=False), DECODER)]

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, first_half, second_half
+from pymoe.checkpoints.names import DECODER, Keys, Names, first_half, second_half, softmax_keys
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight
 from pymoe.graph.values import Value
@@ -33,19 +33,10 @@ def qwen3(net: Network) -> Value:
     return net.logits(h)
 
 
-def keys(s: Settings, renormalises: bool) -> Keys:
-    """The architecture's name alone says whether the router renormalises."""
-    s.expect(norm_topk_prob=renormalises, clip_qkv=None, use_sliding_window=False)
-    s.expect(mlp_only_layers=[], decoder_sparse_step=1)
-    return decoder_keys(s) | {
-        "expert_shared_feed_forward_length": s.count("shared_expert_intermediate_size", default=None)
-    }
-
-
 def vision_keys(s: Settings) -> Keys:
     """For text, the sections of its rotation all turn alike."""
     sections = [*s.rope.counts("mrope_section", [24, 20, 20]), 0, 0, 0, 0][:4]
-    return keys(s, renormalises=True) | {"rope.dimension_sections": sections, "n_deepstack_layers": 0}
+    return softmax_keys(s) | {"rope.dimension_sections": sections, "n_deepstack_layers": 0}
 
 
 def by_output(weight: Weight, s: Settings, inputs: str) -> Weight:
@@ -62,8 +53,8 @@ VISION_TENSORS: Names = {
     "mlp.experts.down_proj": {"ffn_down_exps.weight": partial(by_output, inputs="moe_intermediate_size")},
 }
 FAMILIES = [
-    Family("qwen3", qwen3, ("Qwen3ForCausalLM",), partial(keys, renormalises=True), DECODER),
+    Family("qwen3", qwen3, ("Qwen3ForCausalLM",), softmax_keys, DECODER),
     Family("qwen3vlmoe", qwen3, ("Qwen3VLMoeForConditionalGeneration",), vision_keys, VISION_TENSORS),
-    Family("qwen2moe", qwen2, ("Qwen2MoeForCausalLM",), partial(keys, renormalises=False), DECODER),
-    Family("qwen3moe", qwen3, ("Qwen3MoeForCausalLM",), partial(keys, renormalises=True), DECODER),
+    Family("qwen2moe", qwen2, ("Qwen2MoeForCausalLM",), partial(softmax_keys, renormalises=False), DECODER),
+    Family("qwen3moe", qwen3, ("Qwen3MoeForCausalLM",), softmax_keys, DECODER),
 ]

@@ -1,23 +1,15 @@
-"""Qwen3.5, with experts or without: gated delta nets, with a gated attention layer every few."""
-
-import re
-from functools import reduce
-from typing import Literal
+"""Qwen3.5, with experts or without, and Qwen3-Next, whose projections keep each key head's value heads together."""
 
 import numpy as np
 
-from pymoe.checkpoints.names import DECODER, Keys, Names, with_defaults
+from pymoe.checkpoints.names import Keys, Names, with_defaults
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight
-from pymoe.graph.attention import Picks
-from pymoe.graph.functions import apply, join
 from pymoe.graph.values import Value
-from pymoe.models import qwen
-from pymoe.models.blocks.attention import linears, merge, mix, normalized, project
+from pymoe.models.blocks.drafts import after_layers
 from pymoe.models.blocks.experts import feed_forward
+from pymoe.models.blocks.gated_delta import HYBRID_DECODER, delta_net, gated_attention, hybrid_keys, is_recurrent
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.recurrent import convolved, delta_rule
-from pymoe.models.blocks.rotary import rotary
 from pymoe.models.family import Family, Variant
 
 
@@ -28,149 +20,53 @@ def qwen35(net: Network) -> Value:
     return net.logits(h)
 
 
-def is_recurrent(layer: Layer) -> bool:
-    interval = layer.config.integer("full_attention_interval", 4, least=1)
-    is_listed = np.ndim(layer.config.raw("attention.head_count_kv", 0)) > 0
-    recurs = not layer.kv_heads if is_listed else (layer.index + 1) % interval
-    return bool(layer.integer("attention.recurrent_layers", recurs))
-
-
 def _block(layer: Layer, h: Value, recurs: bool = False) -> Value:
-    h = h + (delta_net if recurs else attention)(layer, layer.norm("attn_norm", h))
-    x = layer.norm("post_attention_norm", h)
-    return (h + feed_forward(layer, x)).named("out")
+    h = h + (delta_net if recurs else gated_attention)(layer, layer.norm("attn_norm", h))
+    return (h + feed_forward(layer, layer.norm("post_attention_norm", h))).named("out")
 
 
-def draft_block(layer: Layer, h: Value) -> Value:
-    return layer.draft_norm(_block(layer, h))
+def parts(weight: Weight, s: Settings, *wanted: int) -> Weight:
+    """Each key head's rows are its query, key, values and gates. This gathers some of those four over all heads."""
+    heads, width = s.count("linear_num_key_heads"), s.count("linear_key_head_dim")
+    rows = np.arange(weight.height).reshape(heads, -1)
+    four = np.split(rows, [width, 2 * width, width + rows.shape[1] // 2], axis=1)
+    return weight.rows(np.concatenate([four[part].ravel() for part in wanted]))
 
 
-def attention(layer: Layer, x: Value, picks: Picks | None = None) -> Value:
-    rope, width = rotary(layer, adjacent=False), layer.head_width
-    q_and_gate, k, v = project(layer, x, query_width=2 * width)
-    q, gate = q_and_gate.split(width, width)
-    q, k = normalized(layer, q, k)
-    return merge(layer, mix(layer, rope(q), rope(k), v, picks=picks) * apply("sigmoid", gate))
-
-
-def delta_net(layer: Layer, x: Value, gating: Literal["silu", "sigmoid"] = "silu") -> Value:
-    keys = ("group_count", "time_step_rank", "state_size", "inner_size")
-    key_heads, heads, state, inner = (layer.config.integer(f"ssm.{key}", least=1) for key in keys)
-    widths = key_heads * state, key_heads * state, inner
-    if "ssm_in" in layer:  # early files of Qwen3-Next: each key head's query, key, values and gates
-        parts = (
-            layer.linear("ssm_in", x, sum(widths) + inner)
-            .heads(key_heads)
-            .split(state, state, *[inner // key_heads] * 2)
-        )
-        mixed, gate = reduce(join, (part.heads(1) for part in parts[:3])), parts[3].heads(1)
-    else:
-        mixed, gate = linears(layer, "attn_qkv_gate", {"attn_qkv": sum(widths), "attn_gate": inner}, x)
-    q, k, v = convolved(layer, "ssm_conv1d", mixed).split(*widths)
-    if is_grouped := "ssm_ba" in layer:  # Qwen3-Next's, by key head
-        beta, alpha = (
-            part.heads(1)
-            for part in layer.linear("ssm_ba", x, 2 * heads).heads(key_heads).split(*[heads // key_heads] * 2)
-        )
-    else:
-        beta, alpha = linears(layer, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, x)
-    decay = apply("exp", apply("softplus", alpha + layer.vector("ssm_dt.bias", heads)) * layer.vector("ssm_a", heads))
-    in_turn = layer.config.flag("ssm.v_head_reordered", not is_grouped)
-    y = delta_rule(q.heads(key_heads), k.heads(key_heads), v.heads(heads), decay, apply("sigmoid", beta), in_turn)
-    return layer.linear("ssm_out", layer.norm("ssm_norm", y) * apply(gating, gate), x.size)
-
-
-NORMS = {
-    "norm": "output_norm",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "post_attention_norm",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "mtp.norm": "nextn.shared_head_norm",
-    "mtp.pre_fc_norm_embedding": "nextn.enorm",
-    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+NEXT_TENSORS: Names = {
+    **HYBRID_DECODER,
+    "linear_attn.in_proj_qkvz": {
+        "attn_qkv": lambda w, s: parts(w, s, 0, 1, 2),
+        "attn_gate": lambda w, s: parts(w, s, 3),
+    },
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.conv1d": {"ssm_conv1d": lambda weight, s: weight.computed(lambda taps: taps[:, 0])},
+    "linear_attn.A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: -np.exp(log))},
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.out_proj": "ssm_out",
 }
 
 
-def value_order(s: Settings, length: int) -> np.ndarray:
-    """The checkpoint keeps each key head's value heads together; GGUF deals them out in turn."""
-    key_heads = s.count("linear_num_key_heads")
-    return (
-        np.arange(length).reshape(key_heads, s.count("linear_num_value_heads") // key_heads, -1).swapaxes(0, 1).ravel()
-    )
-
-
-def value_rows(weight: Weight, s: Settings) -> Weight:
-    return weight.rows(value_order(s, weight.height))
-
-
-def qkv_rows(weight: Weight, s: Settings) -> Weight:
-    start = 2 * s.count("linear_num_key_heads") * s.count("linear_key_head_dim")
-    return weight.rows(np.concatenate([np.arange(start), start + value_order(s, weight.height - start)]))
-
-
-def plus_one(weight: Weight, _: Settings) -> Weight:
-    """The checkpoint stores norms as offsets from 1."""
-    return weight.computed(lambda offsets: offsets + 1)
-
-
-TENSORS: Names = {
-    **DECODER,
-    **{name: {target: plus_one} for name, target in NORMS.items()},
-    "linear_attn.in_proj_qkv": {"attn_qkv": qkv_rows},
-    "linear_attn.in_proj_z": {"attn_gate": value_rows},
-    "linear_attn.in_proj_a": {"ssm_alpha": value_rows},
-    "linear_attn.in_proj_b": {"ssm_beta": value_rows},
-    "linear_attn.conv1d": {"ssm_conv1d": lambda weight, s: qkv_rows(weight.computed(lambda taps: taps[:, 0]), s)},
-    "linear_attn.A_log": {"ssm_a": lambda weight, s: value_rows(weight.computed(lambda log: -np.exp(log)), s)},
-    "linear_attn.dt_bias": {"ssm_dt.bias": value_rows},
-    "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": {"ssm_out": lambda weight, s: weight.columns(value_order(s, weight.width))},
-    "mtp.fc": "nextn.eh_proj",
-}
-
-
-def draft_after_layers(name: str, s: Settings) -> str:
-    if match := re.fullmatch(r"mtp\.layers\.([0-9]{1,9})\.(.*)", name):
-        return f"layers.{s.layers + int(match[1])}.{match[2]}"
-    return f"layers.{s.layers}.{name}" if name.startswith("mtp.") else name
-
-
-_KINDS = "linear_attention", "full_attention", "indexed_attention"
-
-
-def keys(s: Settings) -> Keys:
-    s.expect(attn_output_gate=True, linear_value_head_dim=s.count("linear_key_head_dim"))
-    interval = s.count("full_attention_interval", default=4, least=1)
-    if "layer_types" in s:
-        recurrent = [kind == _KINDS[0] for kind in s.per_layer("layer_types", *_KINDS)]
-    else:
-        recurrent = [(layer + 1) % interval != 0 for layer in range(s.layers)]
-    return qwen.keys(s, renormalises=True) | {
-        "attention.recurrent_layers": recurrent + [False] * (s.blocks - s.layers),
-        "full_attention_interval": interval,
-        "rope.dimension_sections": [*s.rope.counts("mrope_section", [11, 11, 10]), 0, 0, 0, 0][:4],
-        "ssm.conv_kernel": s.count("linear_conv_kernel_dim"),
-        "ssm.state_size": s.count("linear_key_head_dim"),
-        "ssm.group_count": s.count("linear_num_key_heads"),
-        "ssm.time_step_rank": s.count("linear_num_value_heads"),
-        "ssm.inner_size": s.count("linear_num_value_heads") * s.count("linear_value_head_dim"),
-    }
+def next_keys(s: Settings) -> Keys:
+    return hybrid_keys(s) | {"rope.dimension_sections": None}
 
 
 OLLAMA = Variant(tensors={"ssm_dt": "ssm_dt.bias"})
-_COMPLETE = with_defaults(partial_rotary_factor=0.25)
 FAMILIES = [
     Family(
         architecture,
         qwen35,
-        (f"{stem}ForConditionalGeneration", f"{stem}ForCausalLM"),
+        classes,
         keys,
-        TENSORS,
-        _COMPLETE,
-        draft_after_layers,
-        draft_block,
+        tensors,
+        with_defaults(partial_rotary_factor=0.25),
+        after_layers,
+        lambda layer, h: layer.draft_norm(_block(layer, h)),
         variants=(OLLAMA,),
     )
-    for architecture, stem in {"qwen35moe": "Qwen3_5Moe", "qwen35": "Qwen3_5"}.items()
+    for architecture, classes, keys, tensors in (
+        ("qwen35moe", ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"), hybrid_keys, HYBRID_DECODER),
+        ("qwen35", ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"), hybrid_keys, HYBRID_DECODER),
+        ("qwen3next", ("Qwen3NextForCausalLM",), next_keys, NEXT_TENSORS),
+    )
 ]

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from pymoe.checkpoints.names import Keys, Names, with_defaults
+from pymoe.checkpoints.names import Keys, Names, plus_one, with_defaults
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight, joined, whole_numbers
 from pymoe.errors import ModelError
@@ -14,10 +14,10 @@ from pymoe.graph.attention import pool, rank
 from pymoe.graph.functions import apply, convolve, matmul, total
 from pymoe.graph.values import Value
 from pymoe.kernels._runtime import EARLIER, Kind
-from pymoe.models import qwen35
 from pymoe.models.blocks import index
 from pymoe.models.blocks.attention import linears
 from pymoe.models.blocks.experts import feed_forward
+from pymoe.models.blocks.gated_delta import HYBRID_DECODER, delta_net, gated_attention, hybrid_keys, is_recurrent
 from pymoe.models.blocks.network import Layer, Network, Tensors
 from pymoe.models.blocks.rotary import rotary
 from pymoe.models.blocks.streams import spread, summed
@@ -29,7 +29,7 @@ def qwen4(net: Network) -> Value:
     for layer in net.layers():
         if layer.index in hashing:
             streams = streams + _from_ngrams(layer, streams)
-        mixer = partial(qwen35.delta_net, gating="sigmoid") if qwen35.is_recurrent(layer) else _attention
+        mixer = partial(delta_net, gating="sigmoid") if is_recurrent(layer) else _attention
         streams = _through(layer, "hc_attn", streams, mixer)
         streams = _through(layer, "hc_ffn", streams, feed_forward).named("out")
     return matmul(net.head, _read(net, "output_hc", streams)[0].named("output_norm"))
@@ -51,11 +51,11 @@ def _through(layer: Layer, name: str, streams: Value, block: Callable[[Layer, Va
 
 def _attention(layer: Layer, x: Value) -> Value:
     if not (run := layer.config.integers("attention.compress_ratios", 0, most=index.LONGEST_RUN)[layer.index]):
-        return qwen35.attention(layer, x)
+        return gated_attention(layer, x)
     (heads, width), rope = index.index_shape(layer), rotary(layer, adjacent=False)
     queries = rope(layer.norm("indexer.q_norm", layer.linear("indexer.q_proj", x, heads * width).heads(heads)))
     keys = layer.norm("indexer.k_norm", pool(layer.linear("indexer.k_proj", x, width), run))
-    return qwen35.attention(layer, x, rank(queries, rope.shifted(1 - run)(keys), None, index.budget(layer, run), run))
+    return gated_attention(layer, x, rank(queries, rope.shifted(1 - run)(keys), None, index.budget(layer, run), run))
 
 
 def _from_ngrams(layer: Layer, streams: Value) -> Value:
@@ -101,8 +101,8 @@ _NORMS = {f"{gate}.hc_norm": f"{name}_norm" for gate, name in _GATES.items()}
 _NORMS |= {f"ple.norm_{part}": f"ple_norm_{part}" for part in ("key", "query", "conv")}
 _NORMS |= {f"self_attn.indexer.{part}_layernorm": f"indexer.{part}_norm" for part in "qk"}
 TENSORS: Names = {
-    **qwen35.TENSORS,
-    **{name: {target: qwen35.plus_one} for name, target in _NORMS.items()},
+    **HYBRID_DECODER,
+    **{name: {target: plus_one} for name, target in _NORMS.items()},
     **{f"{gate}.{matrix}": f"{name}_{part}" for gate, name in _GATES.items() for matrix, part in _MATRICES.items()},
     "self_attn.indexer.index_qk_proj": {
         f"indexer.{part}_proj": partial(index_rows, of_keys=part == "k") for part in "qk"
@@ -137,7 +137,7 @@ def regroup(weights: dict[str, Weight], s: Settings) -> Settings:
 def keys(s: Settings) -> Keys:
     s.expect(indexer_kv_heads=1)
     s.but(output_gate_type=s.text("output_gate_type", default="silu")).expect(output_gate_type="sigmoid")
-    found, hashing = qwen35.keys(s), s.counts("ple_layer_ids", [])
+    found, hashing = hybrid_keys(s), s.counts("ple_layer_ids", [])
     if len(hashing) > 1:
         raise ModelError(f"{s.path}: ple_layer_ids is {hashing}; a GGUF file can express only one such layer")
     found |= {

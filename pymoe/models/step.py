@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from pymoe.checkpoints.names import DECODER, DRAFT_HEAD, Keys, Names, decoder_keys
+from pymoe.checkpoints.names import DECODER, Keys, Names, clamp_limits, decoder_keys, with_offset_norms
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
-from pymoe.models import bailing, llama, qwen35
 from pymoe.models.blocks.attention import merge, mix, normalized, project, sliding
 from pymoe.models.blocks.decoder import stacked
+from pymoe.models.blocks.drafts import DRAFT_HEAD
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.network import Layer, Network
-from pymoe.models.blocks.rotary import rotary
+from pymoe.models.blocks.rotary import llama3_divisors, rotary
 from pymoe.models.family import Family
 
 
@@ -33,10 +33,7 @@ def _block(layer: Layer, h: Value) -> Value:
 
 
 TENSORS: Names = {
-    **{
-        name: {rule: qwen35.plus_one} if isinstance(rule, str) and rule.endswith("norm") else rule
-        for name, rule in {**DECODER, **DRAFT_HEAD}.items()
-    },
+    **with_offset_norms({**DECODER, **DRAFT_HEAD}),
     "self_attn.g_proj": "attn_gate",
     "moe.gate": "ffn_gate_inp",
     "moe.router_bias": "exp_probs_b.bias",
@@ -74,14 +71,14 @@ def keys(s: Settings) -> Keys:
         "expert_weights_norm": s.flag("norm_expert_weight", True),
         "leading_dense_block_count": min(routed, default=0),
         "moe_every_n_layers": s.count("moe_every_n_layer", default=1),
-        "swiglu_clamp_exp": bailing.limits(s, "swiglu_limits"),
-        "swiglu_clamp_shexp": bailing.limits(s, "swiglu_limits_shared"),
+        "swiglu_clamp_exp": clamp_limits(s, "swiglu_limits"),
+        "swiglu_clamp_shexp": clamp_limits(s, "swiglu_limits_shared"),
     }
 
 
 def divisors(s: Settings) -> np.ndarray | None:
     """For the half that full layers turn, and padded to the whole."""
-    half = llama.llama3_divisors(s.but(head_dim=s.head_size // 2))
+    half = llama3_divisors(s.but(head_dim=s.head_size // 2))
     return None if half is None else np.append(half, np.ones(s.head_size // 2 - len(half)))
 
 

@@ -5,6 +5,7 @@ from pymoe.graph.attention import EVERYTHING, Picks, Window, attend, remember
 from pymoe.graph.functions import Rope, matmul
 from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Layer, Tensors
+from pymoe.models.blocks.rotary import rotary
 
 
 def linears(layer: Tensors, fused: str, rows: dict[str, int], x: Value, wanted: int | None = None) -> list[Value]:
@@ -34,6 +35,12 @@ def normalized(layer: Layer, q: Value, k: Value) -> tuple[Value, Value]:
     return layer.norm("attn_q_norm", q), layer.norm("attn_k_norm", k)
 
 
+def normalized_together(layer: Layer, q: Value, k: Value) -> tuple[Value, Value]:
+    """With one norm over all the heads of each."""
+    whole_q, whole_k = normalized(layer, q.heads(1), k.heads(1))
+    return whole_q.heads(q.head_count), whole_k.heads(k.head_count)
+
+
 def mix(
     layer: Layer,
     q: Value,
@@ -61,6 +68,12 @@ def attention(layer: Layer, x: Value, rope: Rope | None, window: Window = EVERYT
     if rope:
         q, k = rope(q), rope(k)
     return merge(layer, mix(layer, q, k, v, window, scale))
+
+
+def local_or_plain(layer: Layer, x: Value) -> Value:
+    """The standard block, in a model whose sliding layers alone have RoPE, unless the file lists which do."""
+    rope = rotary(layer, adjacent=False) if layer.integer("attention.rope_pattern", layer.is_local()) else None
+    return attention(layer, x, rope, sliding(layer) if layer.is_local() else EVERYTHING)
 
 
 def sliding(layer: Layer) -> Window:

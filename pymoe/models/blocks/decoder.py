@@ -10,7 +10,7 @@ from pymoe.models.blocks.rotary import rotary
 
 
 def stacked(block: Callable[[Layer, Value], Value], net: Network) -> Value:
-    """For families whose draft head runs the same block."""
+    """The model whose layers are all `block`."""
     h = net.embed()
     for layer in net.layers():
         h = block(layer, h)

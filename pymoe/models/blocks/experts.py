@@ -28,6 +28,8 @@ class Router:
     scale: float = 1
     groups: int = 1
     groups_used: int = 1
+    #: A group is rated by its best expert, not by the sum of its best two.
+    groups_by_maximum: bool = False
     #: The weight multiplies the expert's input instead of its output.
     weights_input: bool = False
     #: The selection bias is added to the logits, not to the scores.
@@ -50,10 +52,15 @@ class Router:
 SOFTMAX = Router()
 
 
-def feed_forward(layer: Layer, x: Value, router: Router = SOFTMAX, activation: Activation = "swiglu") -> Value:
-    """Whichever the layer has: a dense network, or routed experts with or without a shared one."""
+def feed_forward(
+    layer: Layer, x: Value, router: Router = SOFTMAX, activation: Activation = "swiglu", clamps_all: bool = False
+) -> Value:
+    """Whichever the layer has: a dense network, or routed experts with or without a shared one.
+
+    With `clamps_all`, the routed experts' limit holds for the other networks too, unless the file gives them one.
+    """
     limit = layer.config.reals("swiglu_clamp_exp", 0)[layer.index]
-    shared_limit = layer.config.reals("swiglu_clamp_shexp", limit if activation == "clamped_glu" else 0)[layer.index]
+    shared_limit = layer.config.reals("swiglu_clamp_shexp", limit if clamps_all else 0)[layer.index]
     if "ffn_gate_inp" not in layer:
         return dense(layer, x, activation, shared_limit)
     y = routed(layer, x, router, activation, limit)
@@ -109,7 +116,7 @@ def routed(
         groups=router.groups,
         groups_used=router.groups_used,
         scoring=router.scoring,
-        groups_by_maximum=router.scoring == "softmax",
+        groups_by_maximum=router.groups_by_maximum,
         renormalize=router.renormalize,
         biases_logits=router.biases_logits,
         scale=router.scale,

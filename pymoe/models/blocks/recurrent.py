@@ -1,8 +1,10 @@
-"""What the recurrent mixers share."""
+"""Recurrent mixers: Mamba-2, and the convolution and the delta rule that the others are made of."""
 
+import numpy as np
+
+from pymoe.checkpoints.names import Names
 from pymoe.graph.functions import apply, convolve, scan, unit_length
 from pymoe.graph.values import Value
-from pymoe.models.blocks.attention import projections
 from pymoe.models.blocks.network import Layer
 
 
@@ -10,14 +12,6 @@ def convolved(layer: Layer, name: str, x: Value) -> Value:
     taps = layer.config.integer("ssm.conv_kernel", least=1, most=1024)
     kernel = layer.vector(name, x.size * taps).reshape(x.size, taps)
     return convolve(x, kernel, layer.optional(f"{name}.bias", x.size)).named(name)
-
-
-def convolved_heads(layer: Layer, x: Value) -> tuple[Value, Value, Value]:
-    """Queries, keys and values, each through a convolution of its own."""
-    size = layer.heads * layer.config.integer("kda.head_dim", least=1)
-    projected = zip("qkv", projections(layer, x, size, size, size), strict=True)
-    q, k, v = (convolved(layer, f"ssm_conv1d_{name}", part).heads(layer.heads) for name, part in projected)
-    return q, k, v
 
 
 def delta_rule(q: Value, k: Value, v: Value, decay: Value, strength: Value, in_turn: bool = True) -> Value:
@@ -38,3 +32,17 @@ def mamba(layer: Layer, x: Value) -> Value:
     y = scan(c.heads(groups), b.heads(groups), values, decay, step, corrects=False).named("ssm_heads")
     y = (y + values * layer.vector("ssm_d", heads)[:, None]) * apply("silu", gate)
     return layer.linear("ssm_out", layer.norm("ssm_norm", y.heads(groups)), x.size)
+
+
+#: Without the name of the module that holds them.
+MAMBA_MIXER: Names = {
+    "in_proj": "ssm_in",
+    "out_proj": "ssm_out",
+    "conv1d": {"ssm_conv1d": lambda weight, s: weight.computed(np.squeeze)},
+    "dt_bias": "ssm_dt.bias",
+    "A_log": {"ssm_a": lambda weight, s: weight.computed(lambda log: -np.exp(log).reshape(-1, 1))},
+    "D": {"ssm_d": lambda weight, s: weight.computed(lambda skip: skip.reshape(-1, 1))},
+    "norm": {"ssm_norm": lambda weight, s: weight.computed(lambda gain: gain.reshape(s.count("n_groups"), -1))},
+}
+#: What configs call the layers of a hybrid model.
+MAMBA_KINDS, ATTENTION_KINDS = ("mamba", "linear_attention"), ("attention", "full_attention")

@@ -4,10 +4,13 @@ import math
 
 import numpy as np
 
+from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
 from pymoe.graph.functions import Rope
 from pymoe.models.blocks.network import Layer
+
+NO_ROPE = Rope((), adjacent=True)
 
 
 def rotary(
@@ -52,6 +55,18 @@ def rotary(
     elif kind != "none":
         raise ModelError(f"{config.full_key('rope.scaling.type')} is {kind!r}; expected none, linear or yarn")
     return Rope(tuple(frequencies.tolist()), adjacent, magnitude)
+
+
+def llama3_divisors(s: Settings) -> np.ndarray | None:
+    """Pairs that turn few times within the original context are slowed by `factor`, with a ramp to those left alone."""
+    rope = s.rope
+    if rope.text("rope_type") != "llama3":
+        return None
+    frequencies = np.power(rope.real("rope_theta", default=10000), -np.arange(0, s.head_size, 2) / s.head_size)
+    turns = rope.count("original_max_position_embeddings", default=8192) * frequencies / (2 * np.pi)
+    few, many = rope.real("low_freq_factor", default=1), rope.real("high_freq_factor", default=4)
+    kept = np.clip((turns - few) / max(many - few, 1e-9), 0, 1)
+    return 1 / ((1 - kept) / rope.real("factor", default=8) + kept)
 
 
 def scaling_factor(config: Config) -> float:

@@ -6,6 +6,8 @@ from operator import add
 
 import numpy as np
 
+from pymoe.checkpoints.names import Keys, Names
+from pymoe.checkpoints.settings import Settings
 from pymoe.graph.functions import apply, balanced, rms
 from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Network, Tensors
@@ -38,3 +40,18 @@ def through(layer: Tensors, part: str, streams: Value, block: Callable[[Value], 
     carried = (streams.head(n).repeated(count) * mixing.head(n).heads(count) for n in range(count))
     y = block(layer.norm(f"{part}_norm", x))
     return reduce(add, carried, y.repeated(count) * (apply("sigmoid", gains) * 2).heads(count))
+
+
+STREAM_PARTS = "fn", "base", "scale"
+STREAMS: Names = {f"hc_{at}_{part}": f"hc_{at}_{part}.weight" for at in ("attn", "ffn") for part in STREAM_PARTS}
+
+
+def stream_keys(s: Settings) -> Keys:
+    limits = [s.real("swiglu_limit")] * s.blocks if "swiglu_limit" in s else None
+    return {
+        "hyper_connection.count": s.count("hc_mult"),
+        "hyper_connection.sinkhorn_iterations": s.count("hc_sinkhorn_iters"),
+        "hyper_connection.epsilon": s.real("hc_eps"),
+        "swiglu_clamp_exp": limits,
+        "swiglu_clamp_shexp": limits,
+    }
