@@ -125,29 +125,33 @@ def mixed_request(number: int) -> tuple[str, Json, int]:
     """A path, a body and the status that it should get."""
     choose = random.Random(number)
     text = " ".join(choose.choices(WORDS, k=choose.choice([3, 10, 30, 100])))
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+    inputs: dict[str, Json] = {
+        CHAT: {"messages": messages},
+        COMPLETIONS: {"prompt": text},
+        RESPONSES: {"input": text},
+        MESSAGES: {"messages": messages[1:]},
+    }
     body = {
-        "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}],
-        "prompt": text,
         "max_tokens": choose.randint(1, 24),
         "stream": choose.random() < 0.5,
         "expert_layers": choose.choice([None, None, 0]),
         "seed": number,
     }
-    path, fields, status = choose.choice(
-        [
-            (CHAT, {}, 200),
-            (CHAT, {"stop": ["e"], "n": 2}, 200),
-            (CHAT, {"logprobs": True, "top_logprobs": 3}, 200),
-            (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, 200),
-            (CHAT, {"tools": [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]}, 200),
-            (COMPLETIONS, {}, 200),
-            (COMPLETIONS, {"echo": True, "logprobs": 1}, 200),
-            (COMPLETIONS, {"expert_layers": "1-0:3"}, 400),
-            (RESPONSES, {"input": text, "prompt": None, "max_output_tokens": body["max_tokens"]}, 200),
-            (MESSAGES, {"messages": body["messages"][1:], "tools": [{"name": "tide", "input_schema": SCHEMA}]}, 200),
-        ]
-    )
-    return path, body | fields, status
+    kinds: list[tuple[str, Json, int]] = [
+        (CHAT, {}, 200),
+        (CHAT, {"stop": ["e"], "n": 2}, 200),
+        (CHAT, {"logprobs": True, "top_logprobs": 3}, 200),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, 200),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]}, 200),
+        (COMPLETIONS, {}, 200),
+        (COMPLETIONS, {"echo": True, "logprobs": 1}, 200),
+        (COMPLETIONS, {"expert_layers": "1-0:3"}, 400),
+        (RESPONSES, {}, 200),
+        (MESSAGES, {"tools": [{"name": "tide", "input_schema": SCHEMA}]}, 200),
+    ]
+    path, fields, status = choose.choice(kinds)
+    return path, inputs[path] | body | fields, status
 
 
 def load(args: argparse.Namespace) -> list[bool]:
@@ -161,8 +165,8 @@ def load(args: argparse.Namespace) -> list[bool]:
         memory.append(server.resident_megabytes())
         path, body, expected = mixed_request(number)
         if number % 10 == 0:
-            endless = {"messages": body["messages"], "stream": body["stream"], "ignore_eos": True}
-            with server.send(CHAT, endless) as connection:
+            endless = body | {"max_tokens": -1, "ignore_eos": True}
+            with server.send(path, endless) as connection:
                 if body["stream"]:
                     with connection.getresponse() as response:
                         response.readline()

@@ -2,12 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from pymoe import Event, Stream
 from pymoe.results import Logprob
-from pymoe.serve.bodies import Body
+from pymoe.serve.bodies import GenerationBody
 from pymoe.serve.failures import Failure
 from pymoe.serve.service import Service
 
@@ -21,10 +21,12 @@ IMPOSSIBLE = -9999.0
 class Answer:
     """Making one begins its replies."""
 
-    body_type: ClassVar[type[Body]]
+    body_type: ClassVar[type[GenerationBody]]
     #: Whether each server-sent event is named by its chunk's type. If not, `[DONE]` ends the stream.
     names_events: ClassVar[bool] = True
     streams: list[Stream]
+    #: The types of the request's tools that the model is not offered.
+    left_out: Sequence[str] = ()
 
     def __init__(self, service: Service, body: Any) -> None:
         self.service, self.body = service, body
@@ -36,6 +38,10 @@ class Answer:
     def chunks(self, index: int, event: Event) -> Iterator[Json]:
         """Those for an event of one of the `streams`."""
         raise NotImplementedError
+
+    def keep_alive(self) -> str:
+        """What a stream sends after some seconds with nothing to say."""
+        return ": keep-alive\n\n"
 
     def whole(self) -> Json:
         """Once every stream has ended."""

@@ -3,15 +3,11 @@
 import asyncio
 import base64
 import hashlib
-import logging
 import re
-import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
 from importlib.resources import files
 from typing import Any
-from urllib.parse import quote
 
 from markdown_it import MarkdownIt
 from prometheus_client import CollectorRegistry, generate_latest
@@ -26,15 +22,17 @@ from starlette.types import Message, Receive, Scope, Send
 
 from pymoe.errors import PymoeError
 from pymoe.serve.answer import Answer
-from pymoe.serve.bodies import Body, DetokenizeBody, TokenizeBody, parse_body
+from pymoe.serve.bodies import Body, DetokenizeBody, GenerationBody, TokenizeBody, parse_body
 from pymoe.serve.delivery import Delivery, error_response, json_response
-from pymoe.serve.failures import BusyError, log
-from pymoe.serve.guards import Access, Bodies
+from pymoe.serve.failures import BusyError
+from pymoe.serve.fields import ignored_fields
+from pymoe.serve.guards import Access, Bodies, client_salt
 from pymoe.serve.metrics import Metrics
-from pymoe.serve.protocols.chat import Chat, ChatBody, apply_template
+from pymoe.serve.protocols.chat import Chat, apply_template
 from pymoe.serve.protocols.completions import Completions
-from pymoe.serve.protocols.messages import Messages, MessagesBody, count_tokens
+from pymoe.serve.protocols.messages import Messages, count_tokens
 from pymoe.serve.protocols.responses import Responses
+from pymoe.serve.records import Record
 from pymoe.serve.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -46,8 +44,9 @@ PROTOCOLS: dict[str, type[Answer]] = {
     "/v1/responses": Responses,
     "/v1/messages": Messages,
 }
-# Templates, tokenising and grammars stay off the event loop. More threads would only contend for the GIL.
+_BODY_TYPES = {protocol.body_type for protocol in PROTOCOLS.values()}
 _MARKDOWN_CHARACTERS = 200_000
+# Templates, tokenising and grammars stay off the event loop. More threads would only contend for the GIL.
 _PREPARING_THREADS = 4
 _OPEN_PATHS = ("/", "/health")
 
@@ -55,16 +54,14 @@ _OPEN_PATHS = ("/", "/health")
 class App:
     """An ASGI application."""
 
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, service: Service, access: Access, has_page: bool) -> None:
         self._service, self._access, self._bodies = service, access, Bodies()
         #: Set to end the replies under way, and to take no more.
         self.stopping = asyncio.Event()
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "pymoe-prepare")
         self._metrics, self._registry = Metrics(service.model), CollectorRegistry()
         self._registry.register(self._metrics)
-        page = _page()
         routes = [
-            self._get("/", lambda _: HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})),
             self._get("/health", self._health),
             self._get("/metrics", self._exposition),
             self._get("/props", lambda _: json_response(service.properties())),
@@ -72,34 +69,33 @@ class App:
             self._get("/v1/models/{name:path}", self._model),
             self._get("/tokenizer_info", lambda _: json_response(service.tokenizer_info())),
             *(self._post(path, protocol.body_type, protocol) for path, protocol in PROTOCOLS.items()),
-            self._post("/v1/messages/count_tokens", MessagesBody, count_tokens),
-            self._post("/apply-template", ChatBody, apply_template),
-            self._post("/page/markdown", TokenizeBody, _markdown),
+            self._post("/v1/messages/count_tokens", Messages.body_type, count_tokens),
+            self._post("/apply-template", Chat.body_type, apply_template),
             self._post("/tokenize", TokenizeBody, Service.tokenize),
             self._post("/detokenize", DetokenizeBody, Service.detokenize),
         ]
+        if has_page:
+            page = _page()
+            routes += [
+                self._get("/", lambda _: HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})),
+                self._post("/page/markdown", TokenizeBody, _markdown),
+            ]
         cors = Middleware(CORSMiddleware, access.origins, allow_methods=("GET", "POST"), allow_headers=("*",))
         self._routes = Starlette(
             routes=routes, middleware=[cors] * bool(access.origins), exception_handlers={HTTPException: _no_route}
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, status = time.perf_counter(), 499  # as nginx logs a client that left first
+        record = scope["pymoe.record"] = Record(scope["method"], scope["path"])
 
         async def counting(message: Message) -> None:
-            nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
-                self._metrics.responses[status] += 1
+                record.status = message["status"]
+                self._metrics.responses[record.status] += 1
             await send(message)
 
         await self._routes(scope, receive, counting)
-        usages = [stream.usage for stream in scope.get("pymoe.streams", ())]
-        read, cached, written = (sum(column) for column in zip((0, 0, 0), *map(astuple, usages), strict=True))
-        tokens = f", prompt {read} ({cached} cached), reply {written}" if usages else ""
-        path = quote(scope["path"][:200], errors="replace")
-        level = logging.DEBUG if path == "/page/markdown" else logging.INFO  # many for each reply
-        log.log(level, "%s %s %d in %.2f s%s", scope["method"], path, status, time.perf_counter() - start, tokens)
+        record.log()
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -111,22 +107,29 @@ class App:
         return self._route("GET", path, endpoint)
 
     def _post(self, path: str, kind: type[Body], prepare: Callable[[Service, Any], Any]) -> Route:
-        def work(data: bytearray) -> Response:
-            result = prepare(self._service, parse_body(data, kind))
-            return Delivery(result, self.stopping) if isinstance(result, Answer) else json_response(result)
+        def work(data: bytearray, key: str | None, record: Record) -> Response:
+            body = parse_body(data, kind)
+            if isinstance(body, GenerationBody):
+                record.ignored += ignored_fields(body, _BODY_TYPES)
+                body.cache_salt = client_salt(key, body.cache_salt)
+            if not isinstance(result := prepare(self._service, body), Answer):
+                return json_response(result)
+            record.streams = result.streams
+            record.ignored += result.left_out
+            return Delivery(result, self.stopping)
 
         async def endpoint(request: Request) -> Response:
             async with self._bodies.read(request) as data:
                 self._check_running()
-                return await asyncio.wrap_future(self._threads.submit(work, data))
+                future = self._threads.submit(work, data, request.state.key, request.scope["pymoe.record"])
+                return await asyncio.wrap_future(future)
 
         return self._route("POST", path, endpoint)
 
     def _route(self, method: str, path: str, endpoint: Endpoint) -> Route:
         async def guarded(request: Request) -> Response:
             try:
-                if path not in _OPEN_PATHS:
-                    self._access.check(request)
+                request.state.key = None if path in _OPEN_PATHS else self._access.check(request)
                 return await endpoint(request)
             except Exception as error:
                 return error_response(error, PROTOCOLS.get(path.removesuffix("/count_tokens"), Answer))

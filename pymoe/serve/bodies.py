@@ -1,10 +1,10 @@
-"""What the routes' bodies share. A null counts as absent, and unknown fields are ignored."""
+"""What the routes' bodies share. A null counts as absent. `fields` deals with what a body does not read."""
 
 import json
 from dataclasses import fields
 from typing import Annotated, Any, NoReturn, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from pymoe.errors import InputError
 from pymoe.generation.sampler import Sampling
@@ -18,21 +18,32 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
 
-# Fields of OpenAI's, Anthropic's, llama.cpp's and vLLM's that would change the answer, with the values that do not.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(
-        ("grammar", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()
-    ),
-    **dict.fromkeys(("lora", "stop_token_ids", "bad_words", "allowed_token_ids", "min_tokens", "use_beam_search"), ()),
-    **dict.fromkeys(
-        ("dry_multiplier", "xtc_probability", "mirostat", "dynatemp_range", "n_probs", "chat_template"), ()
-    ),
-    **dict.fromkeys(("audio", "web_search_options", "previous_response_id", "conversation", "background"), ()),
-    **dict.fromkeys(("mcp_servers", "container", "expert_size", "spared_tokens", "prompt_logprobs"), ()),
-    **dict.fromkeys(("typical_p", "best_of"), (1,)),
-    **dict.fromkeys(("top_n_sigma", "truncate_prompt_tokens"), (-1,)),
-    "modalities": (["text"],),
-}
+#: The model checks these.
+SAMPLING_FIELDS = (*(setting.name for setting in fields(Sampling)), "repetition_penalty")
+_LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
+
+
+def _refuse(value: Any) -> None:
+    if value:
+        raise ValueError("this server does not support that field")
+
+
+#: A field that is refused unless it is empty or false.
+Unsupported = Annotated[Any, AfterValidator(_refuse)]
+
+
+def token_limit(own_name: str = _LIMIT_NAMES[0]) -> Any:
+    """The field that bounds a reply's tokens, where -1 is no limit. Of its names, the protocol's own comes first."""
+    return Field(None, ge=-1, validation_alias=AliasChoices(own_name, *_LIMIT_NAMES))
+
+
+def agreed(values: dict[str, Any]) -> Any:
+    """The value of a setting that has several names, or None. Raises if two of them are given and differ."""
+    given = [(name, value) for name, value in values.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise InputError(f"{given[0][0]} and {name} disagree; expected only one of them")
+    return given[0][1] if given else None
 
 
 class Body(BaseModel):
@@ -47,32 +58,62 @@ class Body(BaseModel):
         return {name: getattr(self, name) for name in names}
 
 
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class CacheOptions(Body):
+    #: Read the prompt into the prefix cache, and generate nothing.
+    prewarm: bool = False
+
+
 class GenerationBody(Body):
-    """The model checks sampling settings and schedules."""
+    """The fields that every protocol takes, whichever it was that named them."""
 
     #: The whole body, as it came.
     given: Any
     stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = token_limit()
+    stop: Stop | Stops | None = None
+    stop_sequences: Stops | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    response_format: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | None = None
+    cache_salt: str | None = Field(None, min_length=1)
+    cache_prompt: bool | None = None
+    prompt_cache_options: CacheOptions = CacheOptions()
     expert_layers: Any = None
     expert_rescale: bool | None = None
     expert_floor: Any = None
     expert_ban: Any = None
     expert_force: Any = None
     expert_gain: Any = None
-    chat_template_kwargs: dict[str, Any] = Field({})
 
     @model_validator(mode="before")
     @classmethod
     def _with_itself(cls, given: dict[str, Any]) -> Any:
         return given | {"given": {name: value for name, value in given.items() if value is not None}}
 
-    def sampling(self) -> dict[str, Any]:
-        """The sampling settings. Raises if the body has a field that cannot be obeyed."""
-        for name, neutral in _UNSUPPORTED.items():
-            if (value := self.given.get(name)) and value not in neutral:
-                raise InputError(f"{name} is {value!r:.40}; this server does not support that field")
-        given = {"repeat_penalty": self.given.get("repetition_penalty")} | self.given
-        return {setting.name: given.get(setting.name) for setting in fields(Sampling)}
+    def options(self) -> dict[str, Any]:
+        """For `Model.submit`. None leaves an option to the server's default."""
+        options = {name: self.given.get(name) for name in SAMPLING_FIELDS}
+        penalties = {name: options.pop(name) for name in ("repeat_penalty", "repetition_penalty")}
+        options |= self.named("include_stop_str_in_output", "ignore_eos", "cache_salt", "cache_prompt")
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return options | {
+            "repeat_penalty": agreed(penalties),
+            "max_tokens": 0 if self.prompt_cache_options.prewarm else self.max_tokens,
+            "stop": stops if self.stop_sequences is None else [*self.stop_sequences, *(stops or ())],
+            "response_format": agreed(self.formats()),
+        }
+
+    def formats(self) -> dict[str, Any]:
+        """The format of the answer, by each field that can give it."""
+        schema = None if self.json_schema is None else {"type": "json_schema", "schema": self.json_schema}
+        plain = self.response_format == {"type": "text"} and schema  # some clients always send it
+        return {"response_format": None if plain else self.response_format, "json_schema": schema}
 
 
 class TokenizeBody(Body):
@@ -81,6 +122,8 @@ class TokenizeBody(Body):
     content: str = Field(validation_alias=AliasChoices("content", "prompt"))
     add_special: bool = Field(False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
     parse_special: bool = True
+    with_pieces: Unsupported = None
+    return_token_strs: Unsupported = None
 
 
 class DetokenizeBody(Body):
@@ -108,7 +151,8 @@ def parse_body(data: bytes | bytearray, kind: type[Kind]) -> Kind:
         # Of the complaints about each member of a union, one about more than the type is the nearest miss.
         first = min(error.errors(), key=lambda found: (found["type"].endswith("_type"), -len(found["loc"])))
         name = ".".join(part for part in map(str, first["loc"]) if part.isidentifier() and part not in ("str", "int"))
-        found = "missing" if first["type"] == "missing" else f"{first['input']!r:.60}: {first['msg']}"
+        reason = first["msg"].removeprefix("Value error, ")
+        found = "missing" if first["type"] == "missing" else f"{first['input']!r:.60}: {reason}"
         raise InputError(f"{name or 'a field'} is {found}") from None
 
 

@@ -39,7 +39,6 @@ class Delivery(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self.answer
-        scope["pymoe.streams"] = answer.streams
         work = [self._watch(receive), self._await_stop(), *(self._pump(*each) for each in enumerate(answer.streams))]
         tasks = list(map(asyncio.create_task, work))
         try:
@@ -87,7 +86,7 @@ class Delivery(Response):
             if isinstance(news, Exception):
                 texts.append(answer.framed(answer.error_chunk(failure(news))))
                 break
-            texts += map(answer.framed, answer.chunks(*news)) if news else [": keep-alive\n\n"]
+            texts += map(answer.framed, answer.chunks(*news)) if news else [answer.keep_alive()]
             left -= bool(news and news[1].finish_reason)
         await write("".join(texts) + "data: [DONE]\n\n" * (not answer.names_events), has_more=False)
 

@@ -1,10 +1,13 @@
 """Who may ask, and how much they may send."""
 
 import asyncio
+import hashlib
 import hmac
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from ipaddress import ip_address
+from itertools import product
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -18,21 +21,23 @@ BODY_SECONDS = 60
 
 
 class Access(NamedTuple):
-    api_key: str | None = None
+    #: The API keys. With none, every client is let in.
+    keys: tuple[str, ...] = ()
     #: Those whose pages may use the server, or `*`.
     origins: tuple[str, ...] = ()
     #: Whether the server listens on a loopback address.
     is_local: bool = True
 
-    def check(self, request: Request) -> None:
-        """Without a key, what must be kept out is other sites' pages in the user's own browser."""
-        if self.api_key is not None:
+    def check(self, request: Request) -> str | None:
+        """The key that lets the request in. Without keys, only other sites' pages in a browser are kept out."""
+        if self.keys:
             scheme, _, token = request.headers.get("authorization", "").partition(" ")
             given = token * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
-            if not any(hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode()) for key in given):
-                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-                raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-            return
+            for sent, key in product(given, self.keys):
+                if hmac.compare_digest(sent.strip().encode("latin-1"), key.encode()):
+                    return key
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
         if origin is not None and origin.partition("://")[2] != host and not {origin, "*"} & set(self.origins):
             raise HTTPException(403, f"a page at {origin!r:.80} may use the server only if --cors-origins names it")
@@ -40,6 +45,12 @@ class Access(NamedTuple):
             raise HTTPException(
                 403, f"the host is {host!r:.80}; expected localhost, unless the server has an --api-key"
             )
+        return None
+
+
+def client_salt(key: str | None, salt: str | None) -> str | None:
+    """The salt of a client's prefixes. No `salt` that one key sends can reach the prefixes of another."""
+    return None if key is None and salt is None else hashlib.sha256(json.dumps([key, salt]).encode()).hexdigest()
 
 
 class Bodies:

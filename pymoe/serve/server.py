@@ -6,7 +6,7 @@ import os
 import queue
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from types import FrameType
@@ -83,13 +83,19 @@ class _Connection(H11Protocol):
 
 class Server(uvicorn.Server):
     def __init__(
-        self, listener: socket.socket, service: Service, api_key: str | None = None, origins: tuple[str, ...] = ()
+        self,
+        listener: socket.socket,
+        service: Service,
+        keys: Sequence[str] | None = (),
+        origins: tuple[str, ...] = (),
+        has_page: bool = True,
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.is_local = ip_address(host).is_loopback
         self._listener = listener
-        self._app = App(service, Access(api_key, origins, self.is_local))
+        keys = [keys] if isinstance(keys, str) else keys or ()
+        self._app = App(service, Access(tuple(keys), origins, self.is_local), has_page)
         config = uvicorn.Config(
             self._app,
             interface="asgi3",

@@ -17,24 +17,35 @@ _CHAT_DEFAULTS = ("enable_thinking", "reasoning_effort", "reasoning_budget", "ch
 
 
 class Service:
-    """Any thread may use it. `defaults` are options of `Model.submit`, for requests that do not give them."""
+    """Any thread may use it.
+
+    `defaults` are options of `Model.submit`, for requests that do not give them. `rescale` is the default of
+    `expert_rescale` for a request that sets its own counts or floor.
+    """
 
     def __init__(
-        self, model: Model, name: str, queue_length: int = 256, defaults: Mapping[str, Any] | None = None
+        self,
+        model: Model,
+        name: str,
+        queue_length: int = 256,
+        defaults: Mapping[str, Any] | None = None,
+        *,
+        rescale: bool | None = None,
     ) -> None:
         self.model, self.name, self.queue_length, self.defaults = model, name, queue_length, dict(defaults or {})
+        self.rescale = rescale
         self._created = int(time.time())
         self._preparing, self._counting = 0, threading.Lock()
         model.tokenizer.releases_gil = True  # or a long prompt would halt every stream
         # A damaged vocabulary, or a bad default, stops the server from starting.
-        model.submit(["a"], **self._options({}, is_chat=False))[0].close()
+        model.submit(["a"], **self._options({"cache_prompt": False}, is_chat=False))[0].close()
 
     def submit(self, body: GenerationBody, prompts: list[Any] | None = None, **options: Any) -> list[Stream]:
         """Replies to the prompts, or else to the `messages` among the options."""
         count, slots = len(prompts or [None]) * (options.get("n") or 1), self.model.activity.slots
         if count > (most := min(MAX_CHOICES, slots + self.queue_length)):
             raise InputError(f"the request asks for {count} choices; expected at most {most}")
-        options = self._options(body.sampling() | options, is_chat=prompts is None)
+        options = self._options(options, is_chat=prompts is None)
         options |= {"conversations": [options.pop("messages")]} if prompts is None else {"prompts": prompts}
         with self._counting:
             activity = self.model.activity
@@ -97,7 +108,8 @@ class Service:
                 options.pop(switch, None)
                 variables.pop(switch, None)
         merged = {"chat_template_kwargs": variables | given.get("chat_template_kwargs", {})} if is_chat else {}
-        return options | given | merged | ({"max_tokens": None} if given.get("max_tokens") == -1 else {})
+        unlimited = {name: None for name in ("max_tokens", "reasoning_budget") if given.get(name) == -1}
+        return options | given | merged | unlimited
 
     def _schedule(self, body: GenerationBody) -> Schedule:
         counts = body.expert_layers
@@ -106,7 +118,9 @@ class Service:
                 f"expert_layers is {counts!r:.60}; expected a count, one for each block, or ranges (0-7:8,9:4)"
             )
         rules = {name: _by_layer(getattr(body, f"expert_{name}")) for name in ("floor", "ban", "force", "gain")}
-        return self.model.make_schedule(counts, rescale=body.expert_rescale, **rules)
+        is_usual = counts is None and body.expert_floor is None
+        rescale = self.rescale if body.expert_rescale is None and not is_usual else body.expert_rescale
+        return self.model.make_schedule(counts, rescale=rescale, **rules)
 
 
 def _by_layer(rule: Any) -> Any:

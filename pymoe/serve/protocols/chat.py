@@ -4,44 +4,34 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydantic import AliasChoices, Field
-
 from pymoe import Event
 from pymoe.results import Logprob
 from pymoe.serve.answer import Json, logprob_entry
-from pymoe.serve.bodies import Alternatives
+from pymoe.serve.bodies import Alternatives, agreed
 from pymoe.serve.protocols.choices import Choices, ChoicesBody
+from pymoe.serve.protocols.conversation import ConversationBody
+from pymoe.serve.protocols.notes import readable
 from pymoe.serve.service import Service
 
 
-class ChatBody(ChoicesBody):
+class ChatBody(ChoicesBody, ConversationBody):
     messages: list[Any]
-    tools: list[Any] = Field([], validation_alias=AliasChoices("tools", "functions"))
+    tools: list[Any] | None = None
     tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
+    #: The older form of `tools` and `tool_choice`, which is answered with one `function_call`.
+    functions: list[Any] | None = None
     function_call: Any = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    reasoning_effort: str | int | None = None
-    reasoning_budget: int | None = Field(
-        None, validation_alias=AliasChoices("reasoning_budget", "thinking_budget_tokens")
-    )
-    continue_final_message: bool = False
-    add_generation_prompt: bool = True
-
-    @property
-    def is_legacy(self) -> bool:
-        """Whether it offers `functions`, which are answered with one `function_call`."""
-        return "functions" in self.given and "tools" not in self.given
 
     def options(self) -> Json:
-        options = super().options() | self.named("messages", "tools", "tool_choice", "parallel_tool_calls", "logprobs")
-        options |= self.named("top_logprobs", "reasoning_effort", "reasoning_budget", "continue_final_message")
-        if self.is_legacy:
-            choice = {"function": self.function_call} if isinstance(self.function_call, dict) else self.function_call
-            options |= {"tool_choice": choice, "parallel_tool_calls": False}
-        closed = {} if self.add_generation_prompt else {"add_generation_prompt": False}
-        return options | {"chat_template_kwargs": closed | self.chat_template_kwargs}
+        call = {"function": self.function_call} if isinstance(self.function_call, dict) else self.function_call
+        messages = [_with_notes(message) for message in self.messages]
+        tools = agreed({"tools": self.tools, "functions": self.functions or None})
+        choice = agreed({"tool_choice": self.given.get("tool_choice"), "function_call": call})
+        options = super().options() | self.asking(messages, tools, choice) | self.named("top_logprobs")
+        options["logprobs"] = self.given.get("logprobs")
+        return options | ({"parallel_tool_calls": False} if self.functions else {})
 
 
 class Chat(Choices):
@@ -68,22 +58,27 @@ class Chat(Choices):
         reply = self.streams[index].result()
         return {
             "message": self._shaped(reply.message),
-            "logprobs": _logprobs(reply.logprobs) if self.body.logprobs else None,
+            "logprobs": _logprobs(reply.logprobs) if self.body.logprobs or self.body.top_logprobs else None,
             "finish_reason": self._reason(reply.finish_reason),
         }
 
     def _shaped(self, message: Json) -> Json:
-        if self.body.is_legacy and "tool_calls" in message:
+        if self.body.functions and "tool_calls" in message:
             message["function_call"] = message.pop("tool_calls")[0]["function"]
         return message
 
     def _reason(self, reason: str) -> str:
-        return "function_call" if reason == "tool_calls" and self.body.is_legacy else reason
+        return "function_call" if reason == "tool_calls" and self.body.functions else reason
 
 
 def apply_template(service: Service, body: ChatBody) -> Json:
     """llama-server's `/apply-template`."""
     return {"prompt": service.model.tokenizer.decode(service.prompt_of(**body.options()), special=True)}
+
+
+def _with_notes(message: Any) -> Any:
+    is_result = isinstance(message, dict) and message.get("role") == "tool"
+    return message | {"content": readable(message.get("content"))} if is_result else message
 
 
 def _logprobs(tokens: Sequence[Logprob]) -> Json:

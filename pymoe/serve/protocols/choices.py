@@ -2,36 +2,21 @@
 
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import ClassVar
 
 from pydantic import AliasChoices, Field
 
 from pymoe import Event
 from pymoe.serve.answer import Answer, Json, new_id
-from pymoe.serve.bodies import MAX_CHOICES, Body, GenerationBody, Stop, Stops
+from pymoe.serve.bodies import MAX_CHOICES, GenerationBody
 from pymoe.serve.service import Service
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-
-
 class ChoicesBody(GenerationBody):
-    max_tokens: Annotated[
-        int | None, Field(ge=-1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"))
-    ] = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: Stop | Stops | None = None
-    ignore_eos: bool | None = None
-    stream_options: StreamOptions = StreamOptions()
-    response_format: dict[str, Any] | None = None
-    json_schema: dict[str, Any] | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
 
     def options(self) -> Json:
-        format = (
-            self.response_format if self.json_schema is None else {"type": "json_schema", "schema": self.json_schema}
-        )
-        return self.named("max_tokens", "n", "stop", "ignore_eos") | {"response_format": format}
+        return super().options() | {"n": self.n}
 
 
 class Choices(Answer):
@@ -91,4 +76,5 @@ class Choices(Answer):
             "draft_n": result.timings.drafted_tokens,
             "draft_n_accepted": result.timings.accepted_tokens,
         }
-        return {"expert_layers": list(self.streams[0].schedule), "timings": timings}
+        schedule = self.streams[0].schedule
+        return {"expert_layers": list(schedule), "expert_rescale": schedule.rescale, "timings": timings}

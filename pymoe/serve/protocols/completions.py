@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from pymoe import Event
 from pymoe.errors import InputError
+from pymoe.generation.request import Request
+from pymoe.generation.writers import Writer
 from pymoe.results import Logprob
 from pymoe.serve.answer import IMPOSSIBLE, Json
-from pymoe.serve.bodies import Alternatives
+from pymoe.serve.bodies import Alternatives, Unsupported
 from pymoe.serve.protocols.choices import Choices, ChoicesBody
 from pymoe.serve.service import Service
 
@@ -20,7 +22,12 @@ class CompletionBody(ChoicesBody):
     prompt: Any
     echo: bool = False
     logprobs: Alternatives | None = None
-    suffix: Literal[""] = ""
+    suffix: Unsupported = None
+    add_special_tokens: Literal[True] = True
+    skip_special_tokens: bool | None = None
+
+    def options(self) -> Json:
+        return super().options() | self.named("logprobs", "skip_special_tokens")
 
 
 class Completions(Choices):
@@ -30,22 +37,22 @@ class Completions(Choices):
         super().__init__(service, body)
         self._prompts, self._tokenizer = _prompts(body.prompt), service.model.tokenizer
         score_from = 1 if body.echo and body.logprobs is not None else None
-        self.streams = service.submit(
-            body, self._prompts, logprobs=body.logprobs, score_from=score_from, **body.options()
-        )
+        self.streams = service.submit(body, self._prompts, score_from=score_from, **body.options())
         echoed = sum(len(stream.prompt_tokens) for stream in self.streams) * (1 + (body.logprobs or 0))
         if score_from and echoed > MAX_ECHOED:
             for stream in self.streams:
                 stream.close()
             raise InputError(f"the request asks for {echoed} log-probabilities; expected at most {MAX_ECHOED}")
-        self._offsets, self._decoders = [0] * len(self.streams), [self._tokenizer.decoder() for _ in self.streams]
+        # Writers with no stop strings hold nothing back, so they tell where each token's text begins.
+        plain = Request(skip_special_tokens=body.skip_special_tokens)
+        self._offsets, self._writers = [0] * len(self.streams), [Writer(self._tokenizer, plain) for _ in self.streams]
 
     def pieces(self, index: int, event: Event, is_first: bool) -> Iterator[Json]:
         if is_first and self.body.echo:
             yield self._echo(index)
         if event.content or event.logprobs:
             yield self._piece(event.content, event.logprobs, [self._offsets[index]] * len(event.logprobs))
-            self._offsets[index] += sum(len(self._decoders[index].push(token.id)) for token in event.logprobs)
+            self._offsets[index] += sum(len(self._writers[index].write(token.id)[0]) for token in event.logprobs)
         if event.finish_reason:
             yield self._piece("", [], []) | {"finish_reason": event.finish_reason}
 

@@ -1,43 +1,15 @@
-"""OpenAI's Responses. The server stores none, so each request holds its whole conversation."""
+"""The answer in OpenAI's Responses."""
 
 import time
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 from pymoe import Event, ToolCall
-from pymoe.errors import InputError
 from pymoe.serve.answer import Answer, Json, logprob_entry, new_id
-from pymoe.serve.bodies import Alternatives, Body, GenerationBody
 from pymoe.serve.failures import Failure
+from pymoe.serve.protocols.responses_body import ResponsesBody
 from pymoe.serve.service import Service
-
-# A custom tool takes free text, which a model gives as a function's one argument.
-_CUSTOM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class Text(Body):
-    format: dict[str, Any] | None = None
-
-
-class Reasoning(Body):
-    effort: str | None = None
-
-
-class ResponsesBody(GenerationBody):
-    input: str | list[dict[str, Any]] = Field([])
-    instructions: str | None = None
-    tools: list[dict[str, Any]] = Field([])
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    max_output_tokens: int | None = Field(None, ge=0)
-    text: Text = Text()
-    reasoning: Reasoning = Reasoning()
-    include: list[str] = Field([])
-    top_logprobs: Alternatives = 0
-    truncation: Literal["disabled"] = "disabled"
 
 
 class Responses(Answer):
@@ -45,22 +17,10 @@ class Responses(Answer):
 
     def __init__(self, service: Service, body: ResponsesBody) -> None:
         super().__init__(service, body)
-        self._tools = {_flat_name(tool): tool for tool in _flattened(body.tools)}
-        wants_logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
-        self.streams = service.submit(
-            body,
-            messages=_messages(body),
-            tools=[_function(tool) for tool in self._tools.values()],
-            tool_choice=_tool_choice(body.tool_choice),
-            parallel_tool_calls=body.parallel_tool_calls,
-            max_tokens=body.max_output_tokens,
-            response_format=body.text.format,
-            reasoning_effort=body.reasoning.effort,
-            chat_template_kwargs=body.chat_template_kwargs,
-            logprobs=body.top_logprobs if wants_logprobs else None,
-        )
+        self.streams, self.left_out = service.submit(body, **body.options()), body.toolbox.left_out
         self._output: list[Json] = []
-        self._response = body.named("instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens")
+        self._response = body.named("instructions", "tools", "tool_choice", "parallel_tool_calls")
+        self._response |= {"max_output_tokens": body.max_tokens}
         self._response |= {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "store": False}
         self._response |= {"model": service.name, "status": "in_progress", "output": [], "error": None}
         self._numbers = count()
@@ -84,6 +44,10 @@ class Responses(Answer):
             yield from self._close(status)
             self._finish(status)
             yield self._chunk(status, response=self._response)
+
+    def keep_alive(self) -> str:
+        """An event, since Codex's idle timeout does not count comments."""
+        return self.framed(self._chunk("in_progress", response=self._response))
 
     def whole(self) -> Json:
         for event in self.streams[0]:
@@ -115,7 +79,12 @@ class Responses(Answer):
             yield self._done(content=[part], status=status)
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
-        tool = self._tools[call.name]
+        tool = self.body.toolbox.declared(call.name)
+        if tool["type"] == "tool_search":
+            item = {"type": "tool_search_call", "execution": "client", "call_id": call.id, "arguments": call.arguments}
+            yield self._add({"id": new_id("tsc_")} | item)
+            yield self._done(status="completed")
+            return
         kind, field, value = "function_call", "arguments", call.to_openai()["function"]["arguments"]
         if tool["type"] == "custom":
             kind, field, value = "custom_tool_call", "input", str(call.arguments.get("input", ""))
@@ -164,78 +133,3 @@ class Responses(Answer):
 
     def _chunk(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-
-
-def _messages(body: ResponsesBody) -> list[Json]:
-    """The items of one turn of the assistant's become one message."""
-    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
-
-    def turn(*free: str) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or any(messages[-1].get(name) for name in free):
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    items: list[Json] = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    for index, item in enumerate(items):
-        match item.get("type", "message"):
-            case "message" if item.get("role") == "assistant":
-                turn("content")["content"] = item.get("content")
-            case "message":
-                messages.append({"role": item.get("role"), "content": item.get("content")})
-            case "reasoning":
-                thoughts = item.get("content") or item.get("summary") or ""
-                turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thoughts
-            case "function_call" | "custom_tool_call" as kind:
-                arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
-                call = {"id": item.get("call_id"), "function": {"name": _flat_name(item), "arguments": arguments}}
-                turn().setdefault("tool_calls", []).append(call)
-            case "function_call_output" | "custom_tool_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
-            case kind:
-                raise InputError(
-                    f"input[{index}] has the type {kind!r:.40}; expected messages, reasoning, calls or outputs"
-                )
-    return messages
-
-
-def _flattened(tools: list[Any]) -> Iterator[Json]:
-    for tool in tools:
-        match tool:
-            case {"type": "namespace", "name": str(namespace), "tools": list(inner)}:
-                yield from (each | {"namespace": namespace} for each in _flattened(inner))
-            case {"type": "function" | "custom"}:
-                yield tool
-            case _:
-                kind = tool.get("type") if isinstance(tool, dict) else tool
-                raise InputError(
-                    f"a tool has the type {kind!r:.40}; expected function or custom, which the client runs"
-                )
-
-
-def _flat_name(named: Json) -> str:
-    if not isinstance(name := named.get("name"), str):
-        raise InputError(f"a tool or call has the name {name!r:.40}; expected a string")
-    return f"{named['namespace']}__{name}" if named.get("namespace") else name
-
-
-def _function(tool: Json) -> Json:
-    function = {key: tool.get(key) for key in ("description", "parameters", "strict")} | {"name": _flat_name(tool)}
-    if tool["type"] == "custom":
-        grammar = tool["format"].get("definition") if isinstance(tool.get("format"), dict) else None
-        description = f"{tool.get('description') or ''}" + (
-            f"\nThe input follows this grammar:\n{grammar}" if grammar else ""
-        )
-        function |= {"parameters": _CUSTOM, "description": description}
-    return {"type": "function", "function": function}
-
-
-def _tool_choice(choice: Any) -> Any:
-    match choice:
-        case {"type": "function" | "custom"}:
-            return {"function": {"name": _flat_name(choice)}}
-        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            return {
-                "type": "allowed_tools",
-                "allowed_tools": {"mode": mode, "tools": list(map(_function, _flattened(tools)))},
-            }
-    return choice
