@@ -1,30 +1,19 @@
 """Other tests once more, on copies of the package that are built with gcc's sanitizers."""
 
-import os
 import platform
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from toolchains import ROOT, need, run
+from package_copy import PackageCopy
+from toolchains import need, run
 
 from pymoe.kernels._kernels import supported
 
-BUILD = """
-import sys, setup
-isas, flags, sys.argv[1:] = sys.argv[1].split(), sys.argv[2:], ["-q", "build_ext", "--inplace"]
-setup.ISA_FLAGS = {isa: setup.ISA_FLAGS[isa] for isa in isas}
-setup.C_FLAGS += ["-O0"]  # Cython's code stays plain, and quick to compile
-setup.OWN_FLAGS += ["-O1", "-g1", *flags]
-setup.main()
-"""
 # AddressSanitizer knows where an allocation ends, but not where a mapping does.
-TEST = """
-import sys, numpy, pytest, pymoe.system
-assert pymoe.system.__file__.startswith(sys.argv[1])
+NO_MAPPINGS = """
+import numpy, pymoe.system
 pymoe.system.reserve = lambda size, huge=True: numpy.zeros(size, numpy.uint8)
-sys.exit(pytest.main(["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """
 OVERRUN = """
 import numpy
@@ -41,32 +30,16 @@ ATTENTION = "tests/models/test_attention.py"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
-class SanitizedCopy:
-    def __init__(self, folder, library, isas, *flags):
-        need("gcc")
-        library = run("gcc", f"-print-file-name={library}").strip()
-        if not Path(library).is_absolute():
-            pytest.skip(f"needs gcc's {library}")
-        for name in ("pymoe", "csrc", "tests"):
-            shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-        for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
-            shutil.copy2(ROOT / name, folder)
-        # Cython's output is the same for every build. It is made again if it is out of date.
-        for generated in ROOT.glob("build/pymoe/kernels/*.c"):
-            (folder / "build/pymoe/kernels").mkdir(parents=True, exist_ok=True)
-            shutil.copy2(generated, folder / "build/pymoe/kernels")
-        plain = {name: value for name, value in os.environ.items() if name not in ("PYMOE_ISA", "PYTHONPATH")}
-        building = plain | {"CC": "gcc", "LDFLAGS": " ".join(flags)}
-        run(sys.executable, "-c", BUILD, " ".join(isas), *flags, cwd=folder, env=building)
-        self.folder, self.settings = folder, [f"LD_PRELOAD={library}", *map("=".join, OPTIONS.items())]
-        self.environment = plain
-
-    def python(self, *arguments):
-        command = [*_fixed_addresses(), "env", *self.settings, sys.executable, "-c", *arguments]
-        return run(*command, cwd=self.folder, env=self.environment)
-
-    def test(self, *arguments):
-        assert " passed" in self.python(TEST, self.folder, f"--basetemp={self.folder / 'temporary'}", *arguments)
+def sanitized_copy(folder, library, isas, *flags):
+    need("gcc")
+    library = run("gcc", f"-print-file-name={library}").strip()
+    if not Path(library).is_absolute():
+        pytest.skip(f"needs gcc's {library}")
+    copy = PackageCopy(folder)
+    changes = f"setup.ISA_FLAGS = {{isa: setup.ISA_FLAGS[isa] for isa in {isas}}}\n"
+    copy.build(changes + f"setup.OWN_FLAGS += {['-g1', *flags]}", LDFLAGS=" ".join(flags))
+    copy.launcher = [*_fixed_addresses(), "env", f"LD_PRELOAD={library}", *map("=".join, OPTIONS.items())]
+    return copy
 
 
 def _fixed_addresses():
@@ -82,8 +55,8 @@ def _fixed_addresses():
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
     flags = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize-address-use-after-scope"
-    isas = dict.fromkeys(["scalar", supported()[-1]])
-    return SanitizedCopy(tmp_path_factory.mktemp("address"), "libasan.so", isas, *flags)
+    isas = ["scalar", supported()[-1]]
+    return sanitized_copy(tmp_path_factory.mktemp("address"), "libasan.so", isas, *flags)
 
 
 def test_an_overrun_in_a_kernel_is_caught(checked):
@@ -102,10 +75,10 @@ def test_an_overrun_in_a_kernel_is_caught(checked):
     ids=["kernels", "models", "attention", "sparse"],
 )
 def test_no_bad_addresses_and_nothing_undefined(checked, tests):
-    checked.test(*tests)
+    checked.test(*tests, changes=NO_MAPPINGS)
 
 
 def test_no_races(tmp_path):
-    copy = SanitizedCopy(tmp_path, "libtsan.so", supported()[-1:], "-fsanitize=thread")
+    copy = sanitized_copy(tmp_path, "libtsan.so", supported()[-1:], "-fsanitize=thread")
     assert all(b"__tsan_write" in module.read_bytes() for module in tmp_path.glob("pymoe/kernels/_[kr]*.so"))
-    copy.test("tests/ports/crowded.py")
+    copy.test("tests/ports/crowded.py", changes=NO_MAPPINGS)
