@@ -42,7 +42,7 @@ class Server:
     @contextmanager
     def send(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPConnection]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
-            connection.request("POST" if body else "GET", path, body and json.dumps(body).encode())
+            connection.request("POST" if body else "GET", path, json.dumps(body).encode() if body else None)
             yield connection
 
     def ask(self, path: str, body: Json | None = None) -> tuple[int, bytes]:
@@ -106,8 +106,8 @@ def speed(args: argparse.Namespace) -> list[bool]:
             rates[many].append(stream_speed(server, STREAMS, args.tokens, seed))
             for peer in args.peer:
                 shape = "-npp", PROMPT_TOKENS, "-ntg", args.tokens, "-npl", STREAMS, "-c", STREAMS * (args.tokens + 256)
-                flags = "-m", args.model, "-t", args.threads, "-tb", args.threads, "--output-format", "jsonl"
-                text = output_of(*shlex.split(peer), *shape, *flags)
+                given = "-m", args.model, "-t", args.threads, "-tb", args.threads, "--output-format", "jsonl"
+                text = output_of(*shlex.split(peer), *shape, *given)
                 rates[peer].append(float(re.findall(r'"speed_tg": *([\d.]+)', text)[0]))
     median = {name: statistics.median(values) for name, values in rates.items()}
     for name, values in rates.items():

@@ -29,7 +29,7 @@ def reused(live, path, text, key, **fields):
 @pytest.mark.parametrize("path", PATHS)
 def test_each_key_and_each_salt_has_its_own_prefixes(live, path):
     clients = [(key, salt + path) for key in ("alice", "bob") for salt in ("a", "b")]
-    assert not any([reused(live, path, "My PIN", key, cache_salt=salt) for key, salt in clients])
+    assert not any(reused(live, path, "My PIN", key, cache_salt=salt) for key, salt in clients)
     assert all(reused(live, path, "My PIN", key, cache_salt=salt) for key, salt in clients)
     cold = reused(live, path, "Her PIN is 4921", "alice")
     assert reused(live, path, "Her PIN is 4921", "bob") <= cold < reused(live, path, "Her PIN is 4921", "alice")
