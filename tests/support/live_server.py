@@ -33,7 +33,8 @@ def serving(
 ):
     model = pymoe.load(model_path(case), threads=1, ctx_size=ctx_size, parallel=slots, chat_template=template)
     with listen("127.0.0.1", 0) as listener:
-        server = Server(listener, Service(model, "small", queue_length, defaults), api_key, origins)
+        keys = (api_key,) if isinstance(api_key, str) else api_key or ()
+        server = Server(listener, Service(model, "small", queue_length, defaults), keys, origins)
         thread = threading.Thread(target=server.run_until_stopped)
         thread.start()
         try:
