@@ -32,6 +32,8 @@ class Format:
     #: What stands between the prompt and the answer's first word.
     answer_header: ClassVar[str] = ""
     has_developer_role: ClassVar[bool] = False
+    #: The efforts that its models know, where their templates pass on any word.
+    efforts: ClassVar[tuple[str, ...]] = ()
 
     #: Calls are `opening`, `first`, a `call`, any number of `separator` and a `call`, and `closing`.
     #: With no opening the format has no calls, and with no separator a reply has at most one.

@@ -26,13 +26,37 @@ def needed_remedies(render: Render) -> frozenset[r.Remedy]:
         except Rejection:
             return math.inf
         # A template that serialises text which is JSON already shows the model escaped quotes.
-        return sum(marker not in text for marker in _MARKER.findall(str([messages, tools]))) + ('\\"' in text)
+        missing = sum(marker not in text for marker in _MARKER.findall(str([messages, tools])))
+        # One that moves a later system message to the top changes the prompt's head, which costs the prefix cache.
+        late = [text.find(m["content"]) for m in messages[2:] if m["role"] == "system"]
+        return missing + ('\\"' in text) + any(at < text.find(messages[2]["content"]) for at in late)
 
     for messages, tools, remedies in _probes():
         if lost(messages, tools, ()):
             tries = (some for size in range(4) for some in combinations(remedies, size))
             chosen.update(min(tries, key=partial(lost, messages, tools)))
+    if not _takes_reminders(lambda messages, **variables: render(messages, variables, chosen)):
+        chosen.add(r.reminders_in_results)
     return frozenset(chosen)
+
+
+def _takes_reminders(render: Callable[..., str]) -> bool:
+    """Whether a system message after a result only adds to the prompt, and the assistant's turn goes on as it would."""
+    from pymoe.chat.sandbox import Rejection
+
+    call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
+    loop: list[Message] = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Zq0x"},
+    ]
+    reminded = [*loop, {"role": "system", "content": "Zq1x"}]
+    try:
+        before, after = (render(messages, add_generation_prompt=False) for messages in (loop, reminded))
+        opens_alike = render(loop).removeprefix(before) == render(reminded).removeprefix(after)
+    except Rejection:
+        return False
+    return opens_alike and after.startswith(before) and "Zq1x" in after
 
 
 def _probes() -> list[tuple[list[Message], list[Any], list[r.Remedy]]]:

@@ -140,6 +140,11 @@ def _spelt_out(message: Message, format: Format) -> Message:
     return message
 
 
+def reminders_in_results(c: Conversation) -> None:
+    """A system message within a run of calls joins the result before it, where it cannot end the assistant's turn."""
+    c.messages = _appended(c.messages, ("tool",))
+
+
 def results_from_user(c: Conversation) -> None:
     c.messages = [
         {"role": "user", "content": f"<tool_response>\n{m['content']}\n</tool_response>"} if m["role"] == "tool" else m
@@ -165,17 +170,34 @@ def no_system_message_in_a_turn(c: Conversation) -> None:
 
 
 def _in_user_messages(messages: list[Message]) -> list[Message]:
-    """The text of each system message goes in front of the next user message."""
-    merged, waiting = [], []
-    for message in messages:
+    """The text of each system message joins the user's message or result before it, or else the one after it.
+
+    It never passes a turn of the assistant, so it stays where it is as the conversation grows.
+    """
+    merged: list[Message] = []
+    waiting: list[str] = []
+    for message in _appended(messages, ("user", "tool")):
         if message["role"] in _INSTRUCTING:
             waiting.append(message["content"])
-        elif message["role"] == "user" and waiting:
-            merged.append(message | {"content": "\n".join([*waiting, message["content"]])})
-            waiting = []
+            continue
+        if waiting and message["role"] in ("user", "tool"):
+            message = message | {"content": "\n".join([*waiting, message["content"]])}
+        elif waiting:
+            merged.append({"role": "user", "content": "\n".join(waiting)})
+        merged.append(message)
+        waiting = []
+    return [*merged, {"role": "user", "content": "\n".join(waiting)}] if waiting else merged
+
+
+def _appended(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
+    """A system message that follows a message of one of `roles` becomes the end of it."""
+    merged: list[Message] = []
+    for message in messages:
+        if message["role"] in _INSTRUCTING and merged and merged[-1]["role"] in roles:
+            merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{message['content']}"}
         else:
             merged.append(message)
-    return [*merged, {"role": "user", "content": "\n".join(waiting)}] if waiting else merged
+    return merged
 
 
 def alternating(c: Conversation) -> None:
@@ -199,6 +221,7 @@ Remedy = Callable[[Conversation], None]
 REMEDIES: list[Remedy] = [
     defaults_as_text,
     tools_in_system,
+    reminders_in_results,
     named_results,
     one_call_a_turn,
     past_text_apart,

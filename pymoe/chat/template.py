@@ -8,8 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pymoe.chat.builtin import builtin_template, refuse_foreign_markers, warn_of_guess
+from pymoe.chat.efforts import reasoning_switches
 from pymoe.chat.format import Format
 from pymoe.chat.formats import FORMATS, detect_format
 from pymoe.chat.messages import Message, checked_messages
@@ -24,10 +27,6 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 _KEY = "tokenizer.chat_template"
-_CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 # A control token in a message is disarmed by this character after its first, and gets through the template so.
 # The character is printable, so `repr` keeps it, and where a message really has it, it is doubled.
@@ -58,11 +57,12 @@ class Prompt(NamedTuple):
 
 
 class ChatTemplate:
-    """The chat template of a model file, or `source` in its place. A file without one gets ChatML."""
+    """The chat template of a model file, or `source` in its place. A file without one gets a built-in one."""
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, source: str | None = None) -> None:
         self.tokenizer = tokenizer
-        self._source = source or metadata.get(_KEY) or _CHATML
+        self._is_builtin = not (source or metadata.get(_KEY))
+        self._source = source or metadata.get(_KEY) or builtin_template(tokenizer)
         self._tool_source = source or metadata.get(_KEY + ".tool_use") or self._source
         if not isinstance(self._source, str) or not isinstance(self._tool_source, str):
             raise ModelError(f"{_KEY} is not text; expected a Jinja template")
@@ -71,7 +71,7 @@ class ChatTemplate:
 
     def source(self, tools: Tools | None = None) -> str:
         """The template's text. Some files have a second one for conversations with tools."""
-        return self._tool_source if tools else self._source
+        return (self._tool_source if tools else self._source).removeprefix("\ufeff")
 
     def render(
         self,
@@ -87,12 +87,18 @@ class ChatTemplate:
 
         One that is far beyond `ctx_size` is refused before it is tokenized. Marks take further renderings.
         """
+        if self._is_builtin:
+            refuse_foreign_markers(self.tokenizer)
         source = self.source(tools)
         name = detect_format(source)
         format = FORMATS["hermes" if name == "plain" and tools else name](source)  # which most models can imitate
         given = {name: value for name, value in (variables or {}).items() if value is not None}
-        if tool_schemas(tools):
-            given["tools"] = [_full_tool(tool) for tool in tools or ()]
+        given = reasoning_switches(given, source, partial(self._takes_effort, format))
+        # A deferred tool can be called, but is described in the conversation, so that the prompt's head stays the same.
+        if tool_schemas(tools) and (
+            listed := [_full_tool(tool) for tool in tools or () if not tool.get("defer_loading")]
+        ):
+            given["tools"] = listed
         try:
             conversation, given = self._disarmed([checked_messages(messages), given])
             if continues and (conversation[-1]["role"] != "assistant" or "tool_calls" in conversation[-1]):
@@ -109,11 +115,14 @@ class ChatTemplate:
             text = format.opened(text) if given.get("add_generation_prompt", True) else text
         if ctx_size is not None:
             self.tokenizer.refuse_overlong(text, ctx_size)
-        ids, marks = self._tokenized(text, self._partings(source, conversation, given, text) if marked else [])
+        places = [*self._partings(source, conversation, given, text), *_last_parts(messages, text)] if marked else []
+        ids, marks = self._tokenized(text, places)
         return Prompt(ids, _rearmed(text), format, marks, begun)
 
     def reply_parser(self, prompt: Prompt, tools: Tools | None = None, parallel: bool = True) -> ReplyParser:
         """The incremental parser of the reply to `prompt`. Without `parallel`, only the first call counts."""
+        if self._is_builtin:  # only now, so that a request that is refused gets its error alone
+            warn_of_guess(self.tokenizer)
         ends = map(self._token_text, self.tokenizer.stop_ids)
         parser = prompt.format.parser(tools, in_reasoning=prompt.in_reasoning, parallel=parallel, end_markers=ends)
         if prompt.begun:  # a word stands in for what was begun, so that nothing is taken for a reply's opening
@@ -146,6 +155,16 @@ class ChatTemplate:
 
     def _token_text(self, token: int | None) -> str:
         return "" if token is None else self.tokenizer.decode([token], special=True)
+
+    def _takes_effort(self, format: Format, effort: str) -> bool:
+        from pymoe.chat.sandbox import Rejection
+
+        variables = {"reasoning_effort": effort, "enable_thinking": True, "thinking": True}
+        try:
+            self._text(format.template, [{"role": "user", "content": "?"}], variables)
+        except Rejection:
+            return False
+        return effort in (format.efforts or (effort,))
 
     def _remedies_for(self, format: Format) -> frozenset[Remedy]:
         def render(messages: list[Message], variables: dict[str, Any], remedies: Collection[Remedy]) -> str:
@@ -209,6 +228,13 @@ def _adapted(c: Conversation, remedies: Collection[Remedy]) -> tuple[list[Messag
         remedy(c)
     c.format.adapt(c.messages, c.variables)
     return c.messages, c.variables
+
+
+def _last_parts(messages: Sequence[Mapping[str, Any]], text: str) -> list[int]:
+    """Where the last part of the first and last question begins. Agents put constant reminders before it."""
+    questions = [message.get("content") for message in messages if message["role"] == "user"]
+    parts = [content[-1] for content in questions[:1] + questions[-1:] if isinstance(content, list) and content[1:]]
+    return [text.rfind("\n" + part.get("text", "").rstrip()) + 1 for part in parts]
 
 
 def _common_length(text: str, other: str) -> int:

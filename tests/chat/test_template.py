@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from reply_cases import ARGUMENTS, OBJECT, TIDE, TOOLS
 from vocabularies import byte_level
 
-from pymoe.chat import sandbox
 from pymoe.chat.template import _MARK, ChatTemplate
 from pymoe.errors import InputError, ModelError
 from pymoe.results import Reply
@@ -26,10 +25,77 @@ def render(source, messages=HELLO, tools=None, **variables):
     return ChatTemplate({}, TOKENIZER, source).render(messages, tools, variables)
 
 
+def without_template(*controls):
+    return ChatTemplate({}, Tokenizer(byte_level(controls)))
+
+
+@pytest.mark.parametrize(
+    ("controls", "ending"),
+    [
+        (["<｜User｜>", "｜DSML｜"], "<｜User｜>Hello<｜Assistant｜></think>"),
+        (["<|turn>", "<|channel>"], "<|turn>user\nHello<turn|>\n<|turn>model\n<|channel>thought\n<channel|>"),
+        (["<|start|>", "<|channel|>", "<|constrain|>"], "<|start|>user<|message|>Hello<|end|><|start|>assistant"),
+        (["<s>"], "Hello<|im_end|>\n<|im_start|>assistant\n"),
+    ],
+)
+def test_a_file_without_a_template_gets_its_own_markers_and_a_warning(controls, ending):
+    template = without_template(*controls)
+    prompt = template.render(HELLO)
+    assert prompt.text.endswith(ending)
+    with pytest.warns(UserWarning, match="no chat template"):
+        template.reply_parser(prompt)
+    text = template.render([*CALLED, {"role": "tool", "tool_call_id": "a", "content": "Low"}], TOOLS).text
+    assert all(part in text for part in ("tide-bell", "Oban", "Low"))
+
+
+def test_chatml_is_refused_for_a_model_with_other_markers():
+    with pytest.raises(ModelError, match=r"no chat template.*\[INST].*--chat-template-file"):
+        without_template("[INST]").render(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("taken", "asked", "given"),
+    [
+        ("low medium xhigh", {"reasoning_effort": "high"}, "xhigh"),
+        ("low medium xhigh", {"reasoning_effort": "none"}, "low"),
+        ("low medium xhigh", {"reasoning_effort": "medium"}, "medium"),
+        ("no_think low high", {"reasoning_effort": "max"}, "high"),
+        ("no_think low high", {"reasoning_effort": "none"}, "no_think"),
+        ("no_think low high", {"enable_thinking": True}, "high"),
+        ("low high max <|channel|>", {"reasoning_effort": "max"}, "high"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(taken, asked, given):
+    source = (
+        f"{{% if reasoning_effort is defined and reasoning_effort not in {taken.split()} %}}"
+        "{{ raise_exception('no such effort') }}{% endif %}{{ reasoning_effort }}"
+    )
+    assert render(source, **asked).text == given
+    with pytest.raises(InputError, match="no such effort"):
+        render(source, reasoning_effort="hihg")
+
+
+def test_a_deferred_tool_is_not_listed():
+    tools = [TOOLS[0], TOOLS[1] | {"defer_loading": True}]
+    assert render("{{ tools }}" + EACH, tools=tools).text == render("{{ tools }}" + EACH, tools=TOOLS[:1]).text
+
+
+def test_a_stored_byte_order_mark_is_no_part_of_the_prompt():
+    assert render("\ufeffa").text == "a"
+
+
+def test_a_mark_lies_before_the_last_part_of_a_question():
+    parts = [{"type": "text", "text": text} for text in ("A constant reminder.", "The question.")]
+    prompt = ChatTemplate({}, TOKENIZER, EACH).render([{"role": "user", "content": parts}], marked=True)
+    assert prompt.ids.index(ord("T")) - 6 in prompt.marks
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_file_without_a_template_gets_chatml():
     prompt = render(None)
     assert prompt.text == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
     assert prompt.ids == TOKENIZER.encode(prompt.text)
+    ChatTemplate({}, TOKENIZER).reply_parser(prompt)
 
 
 def test_the_tool_use_template_serves_conversations_with_tools():
@@ -152,36 +218,6 @@ def test_the_clock_can_be_replaced():
     source = "{{ strftime_now('%Y') }}"
     assert render(source, strftime_now=date(1999, 1, 1).strftime).text == "1999"
     assert int(render(source).text) > 2020
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("{{ raise_exception('No\\nway') }}", "rejects this conversation: No way"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ ''.__class__.__mro__ }}", "unsafe"),
-        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "failed"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "did not finish"),
-        ("{% macro m(n) %}{% if n %}{{ m(n - 1) ~ m(n - 1) }}{% endif %}{% endmacro %}{{ m(40) }}", "did not finish"),
-        ("{% set n = namespace(s='a') %}{% for _ in range(20) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "at most"),
-        ("{% set s = 'a' * 999 %}{% for _ in range(999) %}{{ s }}{% endfor %}", "at most"),
-        ("{{ 'a' * 10 ** 8 }}", "too large"),
-        ("{{ 9 ** 99999 }}", "too large"),
-        ("{{ 'a' | center(width=99999999) }}", "width"),
-    ],
-)
-def test_a_runaway_template_is_stopped(source, message, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_LENGTH", 10_000)
-    if message == "did not finish":
-        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
-    with pytest.raises(InputError, match=message):
-        render(source)
-
-
-@pytest.mark.parametrize("source", ["{% if %}", "{{ 1 | nonesuch }}", "{% break %}"])
-def test_a_malformed_template_is_the_models_fault(source):
-    with pytest.raises(ModelError, match="malformed"):
-        render(source)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -96,6 +97,28 @@ def test_a_template_that_can_say_it_all_gets_the_conversation_as_it_is():
     assert "".join(re.findall(r"([sdaut])(?:Mk\w+)?;", text)) == "ssuattasuuatuat"
 
 
+SHOWN = "{{ m.role }}:{{ m.content }};"
+REMINDED = {
+    "takes them": template(text=SHOWN),
+    "refuses them": template(text=SHOWN, check=refusing("m.role == 'system' and not loop.first")),
+    "moves them to the top": "{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join }}"
+    + template(text=only("m.role != 'system'")),
+    "ends the turn at them": template(text=SHOWN)
+    + "{% if add_generation_prompt and messages[-1].role != 'tool' %}new turn{% endif %}",
+}
+
+
+@pytest.mark.parametrize("trait", REMINDED)
+def test_reminders_stay_in_place_and_do_not_end_the_turn(trait):
+    chat, messages, before = ChatTemplate({}, TOKENIZER, REMINDED[trait]), said(system="a", user="b", system_="c"), ""
+    for id in "def":
+        messages += [*calling("", id), *said(system=f"after{id}")]
+        text = chat.render(messages, TOOLS).text
+        assert text.startswith(before) and text.rstrip(";").endswith(f"Mkafter{id}") and text.count("user:") <= 1
+        before = text
+    assert ("system:Mkafter" in text) == (trait == "takes them")
+
+
 def test_a_call_that_gets_its_own_turn_keeps_its_own_result():
     text = ChatTemplate({}, TOKENIZER, TRAITS["drops a second call"]).render(AGENT, TOOLS).text
     assert re.findall(r"Mk(call|result)([ab])", text) == [(part, id) for id in "ab" for part in ("call", "result")]
@@ -105,6 +128,6 @@ def test_waiting_for_the_processor_is_not_held_against_a_template(monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
     source = "{% for m in messages %}{{ m.content }}{% endfor %}{% for _ in range(3) %}{{ wait() }}{% endfor %}"
     compiled = sandbox.compile_template(source)
-    variables = {"messages": [{"content": "a"}], "wait": lambda: sandbox.time.sleep(0.04) or ""}
+    variables = {"messages": [{"content": "a"}], "wait": lambda: time.sleep(0.04) or ""}
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(sandbox.render_template, [compiled] * 2, [variables] * 2)) == ["a", "a"]

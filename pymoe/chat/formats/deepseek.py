@@ -34,19 +34,11 @@ class DeepSeekParser(SectionParser):
         return ToolCall(name.strip(), arguments)
 
 
-def join_switches(variables: dict[str, Any]) -> None:
-    """DeepSeek's templates know the switch for reasoning by either name."""
-    if (value := variables.get("enable_thinking", variables.get("thinking"))) is not None:
-        variables.setdefault("thinking", value)
-        variables.setdefault("enable_thinking", value)
-
-
 class DeepSeek(Format):
     name, signs, parser = "deepseek", ((CALLS_BEGIN,),), DeepSeekParser
     opening, separator, closing = CALLS_BEGIN, "", CALLS_END
 
     def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
-        join_switches(variables)
         for message in messages:  # the first templates know a turn with calls by its content
             if "tool_calls" in message and "message['content'] is none" in self.template:
                 message["content"] = message["content"] or None

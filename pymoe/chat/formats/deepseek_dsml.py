@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from pymoe.chat.format import NEWLINES, Format, tagged_arguments
-from pymoe.chat.formats.deepseek import join_switches
 from pymoe.chat.lark import Lark
 from pymoe.chat.messages import Message
 from pymoe.chat.scanner import Reading
@@ -57,7 +56,6 @@ class Dsml(Format):
         self.closing, self._prefix = "</" + self.opening[1:], DSML_PREFIXES[self.opening]
 
     def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
-        join_switches(variables)
         _order_results(messages)
 
     def reasoning(self, g: Lark, prompt: str) -> str:

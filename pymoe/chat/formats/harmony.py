@@ -61,6 +61,7 @@ class Harmony(Format):
     parser: ClassVar[type[ReplyParser]] = HarmonyParser
     thinking, answer_header, has_developer_role = None, FINAL, True
     thought_message = ANALYSIS, END
+    efforts: ClassVar[tuple[str, ...]] = ("low", "medium", "high")
     opening = "<|channel|>commentary to=functions."
 
     def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:

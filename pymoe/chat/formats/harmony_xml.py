@@ -92,6 +92,7 @@ class HarmonyXmlParser(ReplyParser):
 class HarmonyXml(Harmony):
     name, signs, parser = "harmony-xml", (("<|channel|>", "<|constrain|>xml", "rfl:parameter"),), HarmonyXmlParser
     opening, separator = " to=", f"{END}{START} to="
+    efforts = ()
 
     def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
         """Its template takes messages as they are."""
