@@ -3,7 +3,10 @@
 import copy
 import math
 import os
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,17 +16,18 @@ from pymoe.engine.engine import Engine
 from pymoe.engine.session_file import read_session
 from pymoe.engine.step import ExpertReads
 from pymoe.errors import InputError, PymoeError
+from pymoe.files.sizes import parse_size
 from pymoe.generation.drafts.sources import DraftSources
 from pymoe.generation.generator import Generator, Text, token_list
-from pymoe.generation.request import Messages, Request, Stops
-from pymoe.generation.scheduler import Activity
+from pymoe.generation.prefix_files import DEFAULT_BYTES, PrefixFiles
+from pymoe.generation.request import Messages, Request, Stops, without
+from pymoe.generation.sealed import Sealed
 from pymoe.generation.stream import Stream, Texts, results
-from pymoe.placement.disk.division import parse_size
 from pymoe.quality import calibration
 from pymoe.quality.perplexity import Quality, compare
 from pymoe.quality.prune import Pruning, prune
 from pymoe.quality.report import Tuning, tune
-from pymoe.results import Completion, Reply
+from pymoe.results import Activity, Completion, Reply
 from pymoe.schedules.rules import ExpertLayers, Experts, PerLayer
 from pymoe.schedules.schedule import Schedule
 from pymoe.session import Session, check_fit
@@ -32,12 +36,20 @@ from pymoe.tracing.recording import record_trace, record_values
 from pymoe.tracing.trace import Trace, Traces
 
 
-class Model:
+class Model(Sealed):
     """Made by `load`. Any number of threads may use it at once.
 
     Wherever a method takes `expert_layers`, that schedule stands in for the model's in this one call.
     `options` are the sampling settings and the others that docs/python.md lists.
     """
+
+    path: Path
+    architecture: str
+    vocab_size: int
+    threads: int
+    #: The routing that the file gives, and for each block with experts, the most that a token can run.
+    file_schedule: Schedule
+    expert_limits: Mapping[int, int]
 
     def __init__(
         self,
@@ -47,17 +59,28 @@ class Model:
         *,
         parallel: int | None = None,
         cache_ram: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_size: int | str | None = None,
         chat_template: str | None = None,
         drafts: DraftSources | None = None,
+        reopen: "Callable[[], Model] | None" = None,
     ) -> None:
-        cache_bytes = None if cache_ram is None else 0 if cache_ram in (0, "0") else parse_size(cache_ram, "cache_ram")
-        self._open: Generator | None = Generator(engine, parallel, cache_bytes, chat_template, drafts)
-        self.path, self.architecture = engine.file.path, engine.config.architecture
-        self.vocab_size, self.ctx_size = engine.vocab_size, engine.context_size(ctx_size)
-        self.threads = engine.runner.workers.count
-        #: The routing that the file gives, and for each block with experts, the most that a token can run.
-        self.file_schedule = engine.file_schedule
-        self.expert_limits = {layer: mixture.limit for layer, mixture in engine.graph.mixtures.items()}
+        """`reopen` loads the model again with the same settings. It is what a pickle holds."""
+        cache_bytes = None if cache_ram is None else parse_size(cache_ram, "cache_ram", least=0)
+        if cache_dir is None and cache_dir_size is not None:
+            raise InputError("cache_dir_size is given without cache_dir")
+        disk_bytes = DEFAULT_BYTES if cache_dir_size is None else parse_size(cache_dir_size, "cache_dir_size")
+        files = None if cache_dir is None else PrefixFiles(engine, cache_dir, disk_bytes)
+        self._open: Generator | None = Generator(engine, parallel, cache_bytes, chat_template, drafts, files)
+        self._reopen, self._ctx_size = reopen, engine.context_size(ctx_size)
+        vars(self).update(
+            path=engine.file.path,
+            architecture=engine.config.architecture,
+            vocab_size=engine.vocab_size,
+            threads=engine.runner.workers.count,
+            file_schedule=engine.file_schedule,
+            expert_limits={layer: mixture.limit for layer, mixture in engine.graph.mixtures.items()},
+        )
         self._schedule = engine.default_schedule if expert_layers is None else engine.rules.make(expert_layers)
 
     @property
@@ -68,6 +91,20 @@ class Model:
     @schedule.setter
     def schedule(self, expert_layers: ExpertLayers) -> None:
         self._schedule = self.make_schedule(expert_layers)
+
+    @property
+    def ctx_size(self) -> int:
+        """The most tokens in a context. Assign another number to change it for later calls."""
+        return self._ctx_size
+
+    @ctx_size.setter
+    def ctx_size(self, ctx_size: int) -> None:
+        self._ctx_size = self._engine().context_size(ctx_size)
+
+    @property
+    def engine(self) -> Engine:
+        """For pymoe's own commands. It is no part of the public interface."""
+        return self._engine()
 
     @property
     def expert_reads(self) -> ExpertReads | None:
@@ -98,8 +135,10 @@ class Model:
     ) -> Schedule:
         """A checked schedule to pass as `expert_layers`: the given one, or the model's, with further rules.
 
-        `rescale` keeps the routed output at its trained size. `floor` drops picks of less weight. `ban` and `force`
-        map layers to experts that are never picked, and to those that every token runs. `gain` scales the weights.
+        `rescale` keeps the routed output at its trained size. It is the default where counts or floors are given by
+        hand, and False gives plain top-k; a `Schedule` or a schedule file keeps its own. `floor` drops picks of less
+        weight. `ban` and `force` map layers to experts that are never picked, and to those that every token runs.
+        `gain` scales the weights.
         """
         base = self._schedule if expert_layers is None else expert_layers
         return self._engine().rules.make(base, rescale, floor, gain, ban, force)
@@ -117,14 +156,21 @@ class Model:
         return runner.evaluate(runner.context(self.make_schedule(expert_layers)), tokens, len(tokens))
 
     def score(
-        self, context: Text, continuations: Iterable[Text], expert_layers: ExpertLayers | None = None
+        self,
+        context: Text,
+        continuations: Iterable[Text],
+        expert_layers: ExpertLayers | None = None,
+        *,
+        cache_prompt: bool = True,
+        cache_salt: str | None = None,
     ) -> list[float]:
         """The summed log-probability of each continuation. The context is evaluated once."""
         if not (start := self._tokens(context)):
             raise InputError("the context has no tokens, so nothing predicts a continuation's first")
         ids = self._generator().ids
         prompts = [start + ids(text, self.ctx_size, continues=True) for text in _listed(continuations, "continuations")]
-        streams = self.submit(prompts, expert_layers=expert_layers, max_tokens=0, score_from=len(start))
+        options: dict[str, Any] = {"cache_prompt": cache_prompt, "cache_salt": cache_salt}
+        streams = self.submit(prompts, expert_layers=expert_layers, max_tokens=0, score_from=len(start), **options)
         results(streams)
         return [math.fsum(token.logprob for token in stream.prompt_logprobs) for stream in streams]
 
@@ -138,6 +184,7 @@ class Model:
         **options: Any,
     ) -> Trace:
         """The routing of a text or its ids, and of up to `max_tokens` more that are generated as by `generate`."""
+        options = without(options, "n", "score_from", "logprobs", "top_logprobs")
         request = Request.of(options | {"max_tokens": max_tokens, "stop": stop}, is_chat=False)
         schedule = self.make_schedule(expert_layers)
         return record_trace(self._generator(), self._tokens(ids), schedule, request, self.ctx_size)
@@ -205,7 +252,7 @@ class Model:
         return Texts(self.submit([prompt], **options)[0])
 
     def generate_many(self, prompts: Iterable[Text], max_tokens: int | None = None, **options: Any) -> list[Completion]:
-        return results(self.submit(prompts, max_tokens=max_tokens, **options))
+        return results(self.submit(prompts, max_tokens=max_tokens, **without(options, "score_from")))
 
     async def agenerate(self, prompt: Text, max_tokens: int | None = None, **options: Any) -> Completion:
         """As `generate`. Cancelling the task ends the reply."""
@@ -227,7 +274,7 @@ class Model:
     def stream_chat(
         self, messages: Messages, tools: Tools | None = None, max_tokens: int | None = None, **options: Any
     ) -> Stream:
-        return self.submit(conversations=[messages], tools=tools, max_tokens=max_tokens, **_one(options))[0]
+        return self.submit(conversations=[messages], tools=tools, max_tokens=max_tokens, **without(options, "n"))[0]
 
     def chat_many(
         self,
@@ -236,6 +283,7 @@ class Model:
         max_tokens: int | None = None,
         **options: Any,
     ) -> list[Reply]:
+        options = without(options, "score_from")
         return results(self.submit(conversations=conversations, tools=tools, max_tokens=max_tokens, **options))
 
     async def achat(
@@ -299,8 +347,28 @@ class Model:
         self._engine().placement.check_file()
 
     def close(self) -> None:
-        """Let go of the file and the threads. A call that is under way in another thread finishes first."""
-        self._open = None
+        """Let go of the file and the threads. A call that is under way in another thread finishes first.
+
+        It waits until the prefixes that are on their way to `cache_dir` have been written.
+        """
+        generator, self._open = self._open, None
+        if generator and generator.reuse.files:
+            generator.reuse.files.flush()
+
+    def __copy__(self) -> "Model":
+        """A model with a schedule and a context size of its own. The two share weights, threads and caches."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the settings, and opens the file again."""
+        if self._reopen is None:
+            raise PymoeError("only a model that `load` opened can be pickled")
+        return self._reopen, (), {"_schedule": self._schedule, "_ctx_size": self._ctx_size}
 
     def __enter__(self) -> "Model":
         return self
@@ -328,10 +396,27 @@ class Model:
         return tokens
 
     async def _aside(self, **arguments: Any) -> Any:
-        """Templates and grammars may take long, so they too stay off the event loop."""
+        """Submit one prompt from another thread, since templates and grammars may take long, and await its reply."""
         import asyncio
 
-        return await (await asyncio.to_thread(self.submit, **arguments))[0]
+        def submit() -> None:
+            if streams.set_running_or_notify_cancel():
+                try:
+                    streams.set_result(self.submit(**arguments))
+                except BaseException as error:
+                    streams.set_exception(error)
+
+        def close(done: Future[list[Stream]]) -> None:
+            if not done.cancelled() and not done.exception():
+                done.result()[0].close()
+
+        streams: Future[list[Stream]] = Future()
+        # The loop's own executor would refuse work once the main thread has returned.
+        threading.Thread(target=submit, name="pymoe-prepare").start()
+        try:
+            return await (await asyncio.wrap_future(streams))[0]
+        finally:
+            streams.add_done_callback(close)  # a task may be cancelled before its reply has begun
 
 
 def _listed(given: Any, name: str) -> list[Any]:
@@ -341,6 +426,5 @@ def _listed(given: Any, name: str) -> list[Any]:
 
 
 def _one(options: dict[str, Any]) -> dict[str, Any]:
-    if options.get("n") not in (None, 1):
-        raise InputError("this call gives one reply; for `n` of them, use generate_many or chat_many")
-    return options
+    """The options of a call that returns one reply, and no stream."""
+    return without(options, "n", "score_from")

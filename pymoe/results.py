@@ -51,6 +51,35 @@ class Usage:
     completion_tokens: int = 0
 
 
+class Reuse(NamedTuple):
+    """What a prompt had in common with earlier sequences of the same routing and salt, counted in tokens."""
+
+    #: Those that did not have to be evaluated, and of those, the ones that were read from `cache_dir`.
+    cached: int = 0
+    restored: int = 0
+    #: Where it parted from the closest. A cache that forgets resumes at a checkpoint before that.
+    shared: int = 0
+    #: The ids with which that sequence went on instead, up to 16. Empty if the prompt extends or repeats it.
+    instead: tuple[int, ...] = ()
+
+
+@dataclass
+class Activity:
+    """What a model has generated since it was opened, and how busy it is now."""
+
+    slots: int
+    steps: int = 0
+    seconds: float = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    running: int = 0
+    waiting: int = 0
+    cache_bytes: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
 @dataclass(frozen=True)
 class Timings:
     """The time of the steps that a reply took part in. Its first token comes of the prompt's last step."""

@@ -1,7 +1,6 @@
 """A sequence that grows as tokens are evaluated."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -9,10 +8,13 @@ import numpy as np
 
 from pymoe.engine.cache import Context
 from pymoe.engine.session_file import write_session
+from pymoe.engine.threads import Guard
 from pymoe.errors import ContextError, InputError, PymoeError
 from pymoe.generation.generator import Generator, Text, token_list
-from pymoe.generation.request import Request
+from pymoe.generation.request import Request, without
+from pymoe.generation.sealed import Sealed
 from pymoe.results import Completion
+from pymoe.schedules.schedule import Schedule
 
 #: Where a cache forgets, a session keeps this many earlier contexts to rewind to, at least that many tokens apart.
 _CHECKPOINTS, _APART = 4, 64
@@ -42,19 +44,34 @@ class _State(NamedTuple):
         return _State(context, ids[len(context) :], tuple(other for other in self.earlier if len(other) <= length))
 
 
-class Session:
+class Session(Sealed):
     """Made by `Model.session`. One thread uses it at a time; different sessions may be used at once.
 
     On an error or Ctrl-C, a call leaves it as it was.
     """
 
     def __init__(self, generator: Callable[[], Generator], context: Context, ctx_size: int) -> None:
-        self.schedule, self.ctx_size = context.policy.schedule, ctx_size
-        self._generator, self._state = generator, _State(context, [])
-        self._in_use = threading.Lock()
+        self._generator, self._state, self._ctx_size = generator, _State(context, []), ctx_size
+        self._in_use = Guard()
 
     def __len__(self) -> int:
         return len(self._state.context) + len(self._state.owed)
+
+    @property
+    def schedule(self) -> Schedule:
+        """It holds for all of the session's tokens."""
+        return self._state.context.policy.schedule
+
+    @property
+    def ctx_size(self) -> int:
+        """The most tokens that it may hold. Assign another number to change it."""
+        return self._ctx_size
+
+    @ctx_size.setter
+    def ctx_size(self, ctx_size: int) -> None:
+        size = self._generator().engine.context_size(ctx_size)
+        check_fit(len(self), size)
+        self._ctx_size = size
 
     @property
     def tokens(self) -> list[int]:
@@ -77,7 +94,8 @@ class Session:
 
     def generate(self, prompt: Text = (), max_tokens: int | None = None, **options: Any) -> Completion:
         """As `Model.generate`, after the session's tokens. The prompt and the tokens generated join them."""
-        generator, request = self._generator(), Request.of(options | {"max_tokens": max_tokens}, is_chat=False)
+        options = without(options, "n", "score_from") | {"max_tokens": max_tokens}
+        generator, request = self._generator(), Request.of(options, is_chat=False)
         with self._lock():
             ids = self.tokens + generator.ids(prompt, self.ctx_size, continues=bool(len(self)))
             context = self._state.rewound(min(len(self), max(len(ids) - 1, 0))).context
@@ -93,6 +111,13 @@ class Session:
         return other
 
     __copy__ = fork
+
+    def __deepcopy__(self, memo: object) -> "Session":
+        return self.fork()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the model's and the tokens, which are evaluated again with the next ones."""
+        return _unpickled, (self._generator, self.schedule, self.tokens, self.ctx_size)
 
     def rewind(self, length: int) -> None:
         """Keep the first `length` tokens. What a cache has forgotten is evaluated again with the next tokens."""
@@ -120,9 +145,15 @@ class Session:
             write_session(path, engine, context)
 
     def _lock(self) -> Any:
-        if self._in_use.locked():
+        if self._in_use.lock.locked():
             raise PymoeError("the session is in use by another thread; give each thread a session of its own")
-        return self._in_use
+        return self._in_use.lock
+
+
+def _unpickled(generator: Callable[[], Generator], schedule: Schedule, tokens: list[int], ctx_size: int) -> Session:
+    session = Session(generator, generator().engine.runner.context(schedule), ctx_size)
+    session._state = session._state._replace(owed=tokens)
+    return session
 
 
 def check_fit(tokens: int, ctx_size: int) -> None:

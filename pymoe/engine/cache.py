@@ -75,7 +75,7 @@ class Context:
         self.pages: list[dict[int, Buffer]] = [{} for _ in storage.page_pools]
         #: For a placement that keeps copies of contexts elsewhere. Forks inherit it.
         self.ticket: Any = None
-        #: A drafting network's context, for some of the same tokens. Forks inherit it, and must fork it to write.
+        #: A drafting network's context, for some of the same tokens. A fork gets a fork of it.
         self.companion: Context | None = None
         self.reach = _Reach(0, storage.empty_state)
         self._ids: list[int] = []  # may run on past the reach
@@ -106,6 +106,8 @@ class Context:
         self._shared = len(self)
         other = copy.copy(self)
         other._ids, other.pages, other._table = self.tokens, [dict(group) for group in self.pages], self._table[:0]
+        if self.companion is not None:  # whose drafter goes on writing
+            other.companion = self.companion.fork()
         if length is not None:
             other.rewind(length)
         return other

@@ -11,7 +11,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -53,18 +53,17 @@ def read_session(path: str | os.PathLike[str], engine: Engine, ctx_size: int) ->
 
 
 def _parts(engine: Engine, context: Context) -> Iterator[bytes]:
-    fields = {"length": len(context), "schedule": context.policy.schedule.document(), "model": _traits(engine)}
+    fields = {"length": len(context), "schedule": context.policy.schedule.document(), "model": cache_traits(engine)}
     header, layout = json.dumps(fields).encode(), context.storage.layout
     yield _START.pack(MAGIC, VERSION, len(header)) + header
     yield np.array(context.tokens, "<i4").tobytes()
-    for group, number, _, used in _pages(layout, len(context)):
-        for memory, words in layer_views(layout, group, context.pages[group][number].data):
-            yield memory.take(words[:used], axis=1).tobytes()
+    for group, number, _, used in saved_pages(layout, len(context)):
+        yield from saved_rows(layout, group, context.pages[group][number].data, used)
     if context.state:
         yield context.state.data[: layout.state_bytes].tobytes()
 
 
-def _pages(layout: CacheLayout, length: int) -> Iterator[tuple[int, int, int, int]]:
+def saved_pages(layout: CacheLayout, length: int) -> Iterator[tuple[int, int, int, int]]:
     """The group and number of each page that is saved, and its counts of positions and of entries."""
     for group, window in enumerate(layout.windows):
         for number in window.pages(length):
@@ -72,7 +71,20 @@ def _pages(layout: CacheLayout, length: int) -> Iterator[tuple[int, int, int, in
             yield group, number, filled, filled // window.stride
 
 
-def _traits(engine: Engine) -> dict[str, Any]:
+def saved_rows(layout: CacheLayout, group: int, page: np.ndarray, used: int) -> Iterator[bytes]:
+    """For each layer, the first `used` entries of a page."""
+    for memory, words in layer_views(layout, group, page):
+        yield memory.take(words[:used], axis=1).tobytes()
+
+
+def fill_rows(layout: CacheLayout, group: int, page: np.ndarray, used: int, take: Callable[[int], Any]) -> None:
+    """Put back what `saved_rows` gave. `take` reads a number of bytes."""
+    for memory, words in layer_views(layout, group, page):
+        rows = take(2 * len(memory) * words[:used].size)
+        memory[:, words[:used]] = np.frombuffer(rows, np.uint16).reshape(len(memory), *words[:used].shape)
+
+
+def cache_traits(engine: Engine) -> dict[str, Any]:
     """Everything but the schedule that decides what a cache holds."""
     engine.placement.check_file()
     prefix, layout = f"{engine.config.architecture}.", engine.runner.storage.layout
@@ -97,7 +109,7 @@ class _Reader:
 
     def context(self, engine: Engine, ctx_size: int) -> Context:
         header = self._header()
-        self._check_model(header["model"], _traits(engine))
+        self._check_model(header["model"], cache_traits(engine))
         length = header["length"]
         schedule = engine.rules.make(**parse_document(json.dumps(header.get("schedule")), self._name, {}))
         tokens = np.frombuffer(self._take(4 * length), "<i4").tolist()
@@ -136,12 +148,10 @@ class _Reader:
 
     def _fill(self, context: Context, tokens: list[int]) -> None:
         storage = context.storage
-        for group, number, filled, used in _pages(storage.layout, len(tokens)):
+        for group, number, filled, used in saved_pages(storage.layout, len(tokens)):
             page = context.pages[group][number] = storage.page_pools[group].take()
             page.filled = filled
-            for memory, words in layer_views(storage.layout, group, page.data):
-                rows = self._take(2 * len(memory) * words[:used].size)
-                memory[:, words[:used]] = np.frombuffer(rows, np.uint16).reshape(len(memory), *words[:used].shape)
+            fill_rows(storage.layout, group, page.data, used, self._take)
         if state := context.state and storage.state_pool.take():
             state.data[: storage.layout.state_bytes] = np.frombuffer(self._take(storage.layout.state_bytes), np.uint8)
         context.commit(tokens, state)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from pymoe.errors import InputError
@@ -11,6 +12,15 @@ from pymoe.system import cpu_limit, default_threads, spread_threads
 MAX_THREADS = 1024
 
 
+class Forkable(Protocol):
+    def after_fork(self) -> None: ...
+
+
+def mend_after_fork(holder: Forkable) -> None:
+    """Have `after_fork` called in every forked child, which has only the thread that forked, while the holder lives."""
+    _forkable.add(holder)
+
+
 class Guard:
     """Holds a `lock` that a forked child gets unlocked: the thread that held it is not there to let go."""
 
@@ -18,7 +28,11 @@ class Guard:
         self.lock = threading.Lock()
         #: Set in a child that was forked while the lock was held: what it guards may be half changed.
         self.is_broken = False
-        _guards.add(self)
+        mend_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.is_broken |= self.lock.locked()
+        self.lock = threading.Lock()
 
 
 class Workers:
@@ -47,13 +61,12 @@ def workers(threads: int | None = None) -> Workers:
 
 
 def _after_fork() -> None:
-    for guard in _guards:
-        guard.is_broken |= guard.lock.locked()
-        guard.lock = threading.Lock()
+    for holder in list(_forkable):
+        holder.after_fork()
     for inherited in _workers.values():
         inherited._pool = None
 
 
-_guards: WeakSet[Guard] = WeakSet()
+_forkable: WeakSet[Forkable] = WeakSet()
 _workers: WeakValueDictionary[int, Workers] = WeakValueDictionary()
 os.register_at_fork(after_in_child=_after_fork)

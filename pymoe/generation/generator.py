@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,13 +16,17 @@ from pymoe.engine.step import Taps
 from pymoe.errors import ContextError, InputError
 from pymoe.generation.drafts.sources import DraftSources
 from pymoe.generation.job import Job
+from pymoe.generation.prefix_files import PrefixFiles
 from pymoe.generation.prefixes import PrefixCache, default_cache_bytes
 from pymoe.generation.request import Messages, Request
+from pymoe.generation.reuse import PrefixReuse
 from pymoe.generation.sampler import Sampling
 from pymoe.generation.scheduler import Scheduler
+from pymoe.generation.steps import Steps
 from pymoe.generation.stream import Stream, results
+from pymoe.generation.turns import Turns
 from pymoe.generation.writers import ChatWriter, Writer
-from pymoe.results import Completion
+from pymoe.results import Completion, Reuse
 from pymoe.schedules.schedule import Schedule
 
 Text = str | Iterable[int]
@@ -39,12 +43,15 @@ class Generator:
         cache_bytes: int | None = None,
         template: str | None = None,
         drafts: DraftSources | None = None,
+        files: PrefixFiles | None = None,
     ) -> None:
         self.engine, self._template_source, self.drafts = engine, template, drafts or DraftSources(engine)
         slots = min(SLOTS, engine.runner.batch_tokens // 2) if slots is None else slots
-        prefixes = PrefixCache(default_cache_bytes(engine) if cache_bytes is None else cache_bytes)
-        self.scheduler = Scheduler(engine.runner, prefixes, slots, self.drafts.head)
-        prefixes.max_entries = max(prefixes.max_entries, 8 * slots)
+        cache = PrefixCache(default_cache_bytes(engine) if cache_bytes is None else cache_bytes)
+        self.reuse = PrefixReuse(engine.runner, cache, files)
+        self.scheduler = Scheduler(Steps(engine.runner, self.reuse, slots, self.drafts.head), self.reuse)
+        self._turns = Turns(self.scheduler)
+        cache.max_entries = max(cache.max_entries, 8 * slots)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -75,7 +82,7 @@ class Generator:
         """`request.n` streams for each conversation."""
         (tools, is_required), schema, parallel = request.callable_tools(), request.schema, request.parallel_tool_calls
         jobs: list[Job] = []
-        marked = self.engine.runner.storage.layout.forgets and bool(self.scheduler.prefixes.max_bytes)
+        marked = self.reuse.forgets and self.reuse.is_on and request.cache_prompt
         constraints: dict[object, Constraint] = {}
         for messages in chats:
             prompt = self.render(messages, request, ctx_size, marked)
@@ -99,8 +106,8 @@ class Generator:
         self, context: Context, ids: list[int], request: Request, ctx_size: int, taps: Taps | None = None
     ) -> Completion:
         """Complete `ids` in a context that holds a shorter start of them. It ends with all but the last token."""
-        (job,) = self._completions([ids], replace(request, n=1), context.policy.schedule, ctx_size)
-        job.context, job.cached, job.taps, job.is_private = context, len(context), taps, True
+        (job,) = self._completions([ids], request, context.policy.schedule, ctx_size)
+        job.context, job.reuse, job.taps, job.is_private = context, Reuse(len(context)), taps, True
         job.drafters = [] if taps else job.drafters  # taps would see the guesses
         return results(self._submit([job]))[0]
 
@@ -133,25 +140,16 @@ class Generator:
         if (token := max(sampling.logit_bias, default=0)) >= len(tokenizer):
             raise InputError(f"logit_bias names token {token}; expected ids from 0 to {len(tokenizer) - 1}")
         bias = {**sampling.logit_bias, **dict.fromkeys(tokenizer.stop_ids if request.ignore_eos else (), -math.inf)}
+        drafters = partial(self.drafts.drafters, request.draft)
         for index, writer in enumerate(writers):
             seed = None if sampling.seed is None or sampling.seed == -1 else sampling.seed % 2**64 + index
             settings = replace(sampling, seed=seed, logit_bias=bias)
-            drafters = self.drafts.drafters(request.draft)
-            yield Job(
-                request,
-                ids,
-                marks,
-                most,
-                schedule,
-                settings,
-                constraint,
-                writer,
-                tokenizer,
-                drafters if most > 1 else [],
-            )
+            job = Job(request, ids, marks, most, schedule, settings, constraint, writer, tokenizer, drafters)
+            job.drafters = job.drafters if most > 1 else []
+            yield job
 
     def _submit(self, jobs: list[Job]) -> list[Stream]:
-        streams = [Stream(job, self.scheduler) for job in jobs]
+        streams = [Stream(job, self._turns) for job in jobs]
         self.scheduler.submit(jobs)
         return streams
 

@@ -1,5 +1,7 @@
 """One reply under way: from each step's logits to a token and an event."""
 
+import json
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +14,11 @@ from pymoe.engine.head import Logits
 from pymoe.engine.step import Taps
 from pymoe.errors import InputError
 from pymoe.generation.drafts.drafter import Drafter
+from pymoe.generation.prefixes import Checkpoints, Prefix
 from pymoe.generation.request import Request
 from pymoe.generation.sampler import Sampler, Sampling, log_odds
 from pymoe.generation.writers import Writer
-from pymoe.results import Event, FinishReason, Logprob, Timings, Usage
+from pymoe.results import Event, FinishReason, Logprob, Reuse, Timings, Usage
 from pymoe.schedules.schedule import Schedule
 from pymoe.text.tokenizer import Tokenizer
 
@@ -37,24 +40,21 @@ class Job:
         constraint: Constraint,
         writer: Writer,
         tokenizer: Tokenizer,
-        drafters: list[Drafter],
+        new_drafters: Callable[[], list[Drafter]],
     ) -> None:
         self.request, self.prompt, self.schedule = request, prompt, schedule
         self._most, self._writer, self._tokenizer = most, writer, tokenizer
         self._sampler, self._constraint = Sampler(sampling, prompt), constraint
-        self.drafters = drafters
+        self._new_drafters, self.drafters = new_drafters, new_drafters()
         self._needs_all = bool(request.hooks) or request.alternatives is not None
         self._reach = sampling.reach
         #: The prompt and the tokens generated, without one that ends generation.
         self.ids = list(prompt)
         #: The first token of the prompt whose log-probability is wanted, or else the end.
         self.scored = min(request.score_from or len(prompt), len(prompt))
-        #: What may come from other contexts. The token before a scored or sampled one must run, for its logits.
-        self.reusable = np.array(prompt[: self.scored - 1], np.int32)
-        #: Jobs share prefixes only within a scope.
-        self.scope = repr((schedule.key, request.cache_salt))
-        #: Lengths at which later prompts are likely to resume.
-        self.marks = {*marks, len(self.reusable)}
+        self._scope = json.dumps([schedule.key, request.cache_salt])
+        reusable = self.scored - 1  # the token before a scored or sampled one must run, for its logits
+        self.checkpoints = Checkpoints(self.prefix(reusable), {*marks[-1:], reusable}, {*marks, reusable})
         #: A private job's context is its caller's: it neither takes from others nor gives. Taps need one.
         self.is_private = False
         self.taps: Taps | None = None
@@ -65,16 +65,22 @@ class Job:
         self.prompt_logprobs: list[Logprob] = []
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
-        self.sampled = self.cached = self.drafted = self.accepted = 0
+        self.reuse = Reuse()
+        self.sampled = self.drafted = self.accepted = 0
         self.prompt_seconds = self.decode_seconds = 0.0
-        self.has_begun = self.is_awaited = self.cancelled = self.done = False
+        self.has_slot = self.has_begun = self.is_decoding = self.cancelled = self.done = False
+        #: Whether somebody waits for its end, and whether somebody reads its events.
+        self.is_awaited = self.has_reader = False
+        #: Until this time, by `time.monotonic`, it keeps its slot even if it rests.
+        self.held_until = 0.0
+        self._most_unread = UNREAD_EVENTS
         #: Called, in any thread, when there is more to read.
         self.on_news: Callable[[], object] = lambda: None
 
     @property
     def unread(self) -> int:
-        """Tokens of the prompt that have yet to be evaluated."""
-        return max(len(self.prompt) - len(self.context or ()), 0)
+        """Tokens that must be evaluated before the next is sampled."""
+        return len(self.ids) - len(self.context or ())
 
     @property
     def room(self) -> int:
@@ -83,11 +89,38 @@ class Job:
 
     @property
     def is_resting(self) -> bool:
-        return len(self.events) >= UNREAD_EVENTS and not self.is_awaited
+        return len(self.events) >= self._most_unread and not self.is_awaited
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether somebody waits for its next token."""
+        return self.is_awaited or (self.has_reader and not self.events)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether taking steps is sure to advance it."""
+        return not self.done and not self.is_resting and (self.has_slot or self.is_wanted)
+
+    @property
+    def may_lose_slot(self) -> bool:
+        return self.is_resting and time.monotonic() > self.held_until
 
     @property
     def usage(self) -> Usage:
-        return Usage(len(self.prompt), self.cached, self.sampled)
+        return Usage(len(self.prompt), self.reuse.cached, self.sampled)
+
+    def prefix(self, length: int) -> Prefix:
+        """The key of the context of its first `length` tokens."""
+        return Prefix(self._scope, np.array(self.ids[:length], np.int64))
+
+    def set_aside(self) -> None:
+        """Prepare to go on without its context, by reading its tokens as a prompt.
+
+        It will then run twice as far ahead, so that streams which are read in turn seldom change places.
+        """
+        self.has_begun = self.is_decoding = False
+        self.scored, self.drafters, self._most_unread = len(self.ids), self._new_drafters(), 2 * self._most_unread
+        self.checkpoints.prompt = self.prefix(len(self.ids) - 1)
 
     def score(self, logits: np.ndarray) -> None:
         """Take float32 [tokens, vocabulary] for the next scored tokens of the prompt."""
@@ -115,7 +148,7 @@ class Job:
 
     def result(self) -> Any:
         """A `Reply` to a conversation, or else a `Completion`."""
-        read, written = len(self.prompt) - self.cached, max(self.sampled - 1, 0)
+        read, written = len(self.prompt) - self.reuse.cached, max(self.sampled - 1, 0)
         seconds = self.prompt_seconds, self.decode_seconds
         reading, writing = (count / time if time else 0 for count, time in zip((read, written), seconds, strict=True))
         return self._writer.result(

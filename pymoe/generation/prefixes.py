@@ -1,8 +1,9 @@
-"""Contexts kept after use, so that a prompt which begins like an earlier one need not be evaluated again."""
+"""The prefix cache: contexts kept in memory, so that a prompt which begins like an earlier one is not read again."""
 
+import sys
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,40 @@ from pymoe.engine.engine import Engine
 from pymoe.system import available_memory
 
 
+class Prefix(NamedTuple):
+    """The key of a context: everything that made it, on one model."""
+
+    #: What holds for all positions: the schedule and the client's salt.
+    scope: str
+    #: int64 [positions], each its token's id. What else shapes a single position belongs in the upper bits.
+    labels: np.ndarray
+
+    def shared(self, other: "Prefix") -> int:
+        """The number of positions for which the two contexts are the same."""
+        return shared_length(self.labels, other.labels) if self.scope == other.scope else 0
+
+
+@dataclass(eq=False)
+class Checkpoints:
+    """The lengths at which later prompts may resume along one prompt. Only caches that forget need them."""
+
+    #: As much of the prompt as may come from other contexts.
+    prompt: Prefix
+    #: Where the same conversation goes on.
+    next_turn: set[int]
+    #: Those, and where the template or an earlier prompt shows that prompts part.
+    likely: set[int]
+    guessed: set[int] = field(default_factory=set)
+    #: The length of the reply at its next guessed checkpoint.
+    in_reply: int = sys.maxsize
+
+
 @dataclass(eq=False)
 class _Entry:
-    key: str
-    tokens: np.ndarray
+    prefix: Prefix
     context: Context
+    buffers: list[Buffer]
+    kept_for: Checkpoints
 
 
 class PrefixCache:
@@ -24,60 +54,75 @@ class PrefixCache:
     def __init__(self, max_bytes: int, max_entries: int = 64) -> None:
         self.max_bytes, self.max_entries = max_bytes, max_entries
         self.bytes = 0
-        self._entries: list[_Entry] = []  # oldest first
+        self._entries: list[_Entry] = []  # the next to go is first
         self._holders: Counter[Buffer] = Counter()
 
-    def __len__(self) -> int:
-        return len(self._entries)
+    def prefixes(self) -> list[Prefix]:
+        return [entry.prefix for entry in self._entries]
 
-    def find(self, key: str, tokens: np.ndarray) -> Context | None:
-        """A context of its own for the longest start of `tokens` that was evaluated under the schedule `key`."""
+    def find(self, prompt: Prefix) -> Context | None:
+        """A context of its own for the longest start of the prompt at which an entry can resume."""
         best, length = 0, 0
         for index, entry in enumerate(self._entries):
-            shared = shared_length(entry.tokens, tokens) if entry.key == key else 0
-            if shared > length and entry.context.can_rewind(shared):
+            if (shared := prompt.shared(entry.prefix)) > length and entry.context.can_rewind(shared):
                 best, length = index, shared
         if not length:
             return None
         self._entries.append(self._entries.pop(best))
         return self._entries[-1].context.fork(length)
 
-    def keep(self, key: str, context: Context, prompt: np.ndarray, marks: Collection[int]) -> None:
+    def keep(self, prefix: Prefix, context: Context, places: Checkpoints, is_guess: bool = False) -> None:
         """Remember the context as it is now. Its owner may go on with it.
 
-        Of the entries that lie along its `prompt`, those that serve `marks` will go last. The rest, such as the steps
-        of a tool loop, have been outgrown and will go first.
+        What the conversation's next turn needs stays even beyond `max_bytes`: that memory was in use a moment ago.
+        A guess enters halfway along the queue, so that it displaces only the older half.
         """
-        buffers = context.buffers()
-        if not len(context) or sum(buffer.data.nbytes for buffer in buffers) > self.max_bytes:
-            return
-        new = _Entry(key, np.array(context.tokens, np.int32), context.fork())
-        for index in reversed(range(len(self._entries))):
-            if _covers(self._entries[index], new):
-                new = self._entries.pop(index)
-                break
-            if _covers(new, self._entries[index]):
-                self._drop(index)
-        else:
-            self.bytes += sum(buffer.data.nbytes for buffer in buffers if buffer not in self._holders)
-            self._holders.update(buffers)
-        self._entries.append(new)
-
-        def worth(entry: _Entry) -> int:
-            shared = shared_length(entry.tokens, prompt) if entry.key == key else 0
-            served = [mark for mark in marks if 0 < mark <= shared and entry.context.can_rewind(mark)]
-            return max(served, default=-(entry is not new and shared >= len(entry.tokens) - 1 > 0))
-
+        kept = context.fork()
+        new = self._merged(_Entry(prefix, kept, kept.buffers(), places))
+        self._entries.insert(len(self._entries) // 2 if is_guess else len(self._entries), new)
+        needed = set() if is_guess else {new}
         if context.storage.layout.forgets:
-            self._entries.sort(key=worth)
-        while self.bytes > self.max_bytes or len(self._entries) > self.max_entries:
-            self._drop(0)
+            needed |= self._rank(places)
+        for entry in [entry for entry in self._entries if entry not in needed]:
+            if self.bytes > self.max_bytes or len(self._entries) > self.max_entries:
+                self._drop(entry)
 
     def clear(self) -> None:
         self._entries, self._holders, self.bytes = [], Counter(), 0
 
-    def _drop(self, index: int) -> None:
-        for buffer in self._entries.pop(index).context.buffers():
+    def _merged(self, new: _Entry) -> _Entry:
+        """An entry that covers the new one, taken out of the queue; or else the new one, with its memory counted."""
+        for entry in self._entries[::-1]:
+            if _covers(entry, new):
+                self._entries.remove(entry)
+                entry.kept_for = new.kept_for
+                return entry
+            if _covers(new, entry):
+                self._drop(entry)
+        self.bytes += sum(buffer.data.nbytes for buffer in new.buffers if buffer not in self._holders)
+        self._holders.update(new.buffers)
+        return new
+
+    def _rank(self, places: Checkpoints) -> set[_Entry]:
+        """Reorder the entries that lie along a prompt, and return those that its next turn will need.
+
+        Those at its likely checkpoints will go last. What earlier prompts left elsewhere along it, such as the steps
+        of a tool loop, has been outgrown and will go first.
+        """
+        worth: dict[_Entry, int] = {}
+        needed: dict[int, _Entry] = {}
+        for entry in self._entries:
+            shared = places.prompt.shared(entry.prefix)
+            served = {place for place in places.likely if 0 < place <= shared and entry.context.can_rewind(place)}
+            is_outgrown = entry.kept_for is not places and shared >= len(entry.context) - 1 > 0
+            worth[entry] = max(served, default=-is_outgrown)
+            needed |= dict.fromkeys(served & places.next_turn, entry)
+        self._entries.sort(key=worth.__getitem__)
+        return set(needed.values())
+
+    def _drop(self, entry: _Entry) -> None:
+        self._entries.remove(entry)
+        for buffer in entry.buffers:
             self._holders[buffer] -= 1
             if not self._holders[buffer]:
                 del self._holders[buffer]
@@ -93,8 +138,8 @@ def default_cache_bytes(engine: Engine) -> int:
 
 def _covers(longer: _Entry, shorter: _Entry) -> bool:
     """Whether `longer` can serve every prompt that `shorter` can."""
-    length = len(shorter.tokens)
-    if longer.key != shorter.key or shared_length(longer.tokens, shorter.tokens) < length:
+    length = len(shorter.context)
+    if len(longer.context) < length or longer.prefix.shared(shorter.prefix) < length:
         return False
     groups = zip(longer.context.pages, shorter.context.pages, strict=True)
     earliest = length - shorter.context.reach.tentative * bool(shorter.context.state)

@@ -21,6 +21,24 @@ _SWITCHES = (
 )
 
 
+#: For each option that only some calls can answer: the value that asks for nothing, and the calls that take others.
+_NOT_EVERYWHERE = {
+    "n": (1, "generate_many, chat_many or submit"),
+    "score_from": (None, "submit, whose streams have prompt_logprobs"),
+    "logprobs": (False, "generate"),
+    "top_logprobs": (0, "generate"),
+}
+
+
+def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Return the options of a call whose result has no place for those named, or raise if they are given."""
+    for name in names:
+        neutral, calls = _NOT_EVERYWHERE[name]
+        if options.get(name) not in (None, neutral):
+            raise InputError(f"this call cannot give what {name} asks for; use {calls}")
+    return options
+
+
 @dataclass(frozen=True)
 class Request:
     """Values are shaped as in the OpenAI API. docs/python.md describes each."""

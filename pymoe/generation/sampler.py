@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import random
 import sys
-from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pymoe.errors import InputError, ModelError
+from pymoe.generation.penalties import Counts
 from pymoe.kernels.selection import largest
 
 _NOT_NUMBERS = "the model gave logits that are not numbers; its file may be damaged"
@@ -38,6 +38,7 @@ _FILE_KEYS = {
     "repeat_penalty": "general.sampling.penalty_repeat",
     "repeat_last_n": "general.sampling.penalty_last_n",
 }
+_REPEAT_WINDOW = 64
 _BLOCK = 512  # about the square root of a large vocabulary, which makes the two running sums equally short
 
 
@@ -45,7 +46,8 @@ _BLOCK = 512  # about the square root of a large vocabulary, which makes the two
 class Sampling:
     """How to sample. Temperature 0 is greedy, `top_k` 0 or less is off, and a seed of None or -1 is random.
 
-    The three penalties count the last `repeat_last_n` tokens, the prompt's included. `logit_bias` maps token ids to
+    `repeat_penalty` counts the last 64 tokens, the prompt's included. The presence and frequency penalties count the
+    whole reply, and never the prompt. `repeat_last_n` gives all three another window. `logit_bias` maps token ids to
     amounts that are added to their logits; minus infinity bans a token.
     """
 
@@ -54,7 +56,7 @@ class Sampling:
     top_p: float = 0.95
     min_p: float = 0.05
     repeat_penalty: float = 1.0
-    repeat_last_n: int = 64
+    repeat_last_n: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
@@ -63,7 +65,7 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, (kind, _, _, expected) in _LIMITS.items():
             value = getattr(self, name)
-            if name == "seed" and value is None:
+            if name in ("seed", "repeat_last_n") and value is None:
                 continue
             if not _fits(name, value):
                 raise InputError(f"{name} is {value!r:.40}; expected {expected}")
@@ -73,7 +75,7 @@ class Sampling:
     @property
     def penalises(self) -> bool:
         return bool(
-            self.repeat_last_n and (self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+            self.repeat_last_n != 0 and (self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty)
         )
 
     @property
@@ -104,9 +106,10 @@ class Sampler:
         self._random = random.Random(None if sampling.seed in (None, -1) else sampling.seed)
         self._bias_ids = np.array(list(sampling.logit_bias), np.int64)
         self._bias = np.array(list(sampling.logit_bias.values()), np.float32)
-        window = sampling.repeat_last_n if sampling.penalises else 0
-        self._recent = deque(map(int, prompt_ids), maxlen=None if window < 0 else window)
-        self._counts = Counter(self._recent)
+        window, self._penalises = sampling.repeat_last_n, sampling.penalises
+        repeats = 0 if sampling.repeat_penalty == 1 else _REPEAT_WINDOW if window is None else window
+        replied = 0 if not sampling.presence_penalty and not sampling.frequency_penalty else window
+        self._recent, self._reply = Counts(repeats, prompt_ids), Counts(-1 if replied is None else replied)
 
     def sample(
         self, logits: np.ndarray, allowed: np.ndarray | None = None, admits: Callable[[int], bool] | None = None
@@ -126,30 +129,35 @@ class Sampler:
             if self.sampling.temperature > 0 and best < math.inf:
                 token = self._draw(scores, best)
             if not admits or admits(token):
-                self._record(token)
+                if self._penalises:
+                    self._recent.add(token)
+                    self._reply.add(token)
                 return token
             scores = np.where(np.arange(scores.size) == token, np.float32(-np.inf), scores)
 
     def _adjusted(self, logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        if allowed is None and not self._counts and not self._bias.size:
+        if allowed is None and not self._penalises and not self._bias.size:
             return logits
         scores = logits.copy()
         if self._bias.size:
             if (token := self._bias_ids.max()) >= scores.size:
                 raise InputError(f"logit_bias names token {token}; expected ids from 0 to {scores.size - 1}")
             scores[self._bias_ids] += self._bias
-        if self._counts:
-            s = self.sampling
-            ids = np.fromiter(self._counts, np.intp, len(self._counts))
-            counts = np.fromiter(self._counts.values(), np.float32, ids.size)
-            seen = scores[ids]
-            seen = np.where(seen > 0, seen / s.repeat_penalty, seen * s.repeat_penalty)
-            scores[ids] = seen - counts * s.frequency_penalty - s.presence_penalty
+        if self._penalises:
+            self._penalise(scores)
         if allowed is not None:
             # A model's head may be padded past its vocabulary, and so past the mask.
             scores[allowed.size :] = -np.inf
             np.putmask(scores[: allowed.size], ~allowed[: scores.size], -np.inf)
         return scores
+
+    def _penalise(self, scores: np.ndarray) -> None:
+        s, (ids, _) = self.sampling, self._recent.arrays()
+        ids = ids[ids < scores.size]  # a prompt may hold the ids of a padded table
+        seen = scores[ids]
+        scores[ids] = np.where(seen > 0, seen / s.repeat_penalty, seen * s.repeat_penalty)
+        ids, counts = self._reply.arrays()
+        scores[ids] = scores[ids] - counts * s.frequency_penalty - s.presence_penalty
 
     def _draw(self, scores: np.ndarray, best: float) -> int:
         s = self.sampling
@@ -162,17 +170,6 @@ class Sampler:
             gaps *= np.float32(1 / max(s.temperature, 1 / _HUGE))
         index = _quantile_index(np.exp(gaps, out=gaps), self._random.random())
         return int(index if ids is None else ids[index])
-
-    def _record(self, token: int) -> None:
-        if self._recent.maxlen == 0:
-            return
-        if len(self._recent) == self._recent.maxlen:
-            oldest = self._recent.popleft()
-            self._counts[oldest] -= 1
-            if not self._counts[oldest]:
-                del self._counts[oldest]
-        self._recent.append(token)
-        self._counts[token] += 1
 
 
 def log_odds(logits: np.ndarray, token: int, alternatives: int) -> tuple[float, list[tuple[int, float]]]:

@@ -1,26 +1,36 @@
 """A reply as its caller sees it."""
 
+import math
+import time
 import weakref
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any
 
 from pymoe.generation.job import Job
-from pymoe.generation.scheduler import Scheduler
-from pymoe.results import Event, Logprob, Usage
+from pymoe.generation.sealed import Sealed
+from pymoe.generation.turns import Turns
+from pymoe.results import Event, Logprob, Reuse, Usage
+from pymoe.schedules.schedule import Schedule
+
+#: An event loop runs beside the steps and may fall behind, so its reply keeps a slot this long after each read.
+GRACE_SECONDS = 0.5
 
 
-class Stream:
+class Stream(Sealed):
     """The events of one reply, for `for` and `async for`. Closing it, or letting go of it, cancels the reply.
 
     One thread or task reads it at a time; any may close it.
     """
 
-    def __init__(self, job: Job, scheduler: Scheduler) -> None:
-        self._job, self._scheduler = job, scheduler
-        self.schedule = job.schedule
-        self._cancel = weakref.finalize(self, scheduler.cancel, job)
+    def __init__(self, job: Job, turns: Turns) -> None:
+        self._job, self._turns, job.on_news = job, turns, turns.bells.ring
+        self._cancel = weakref.finalize(self, turns.scheduler.cancel, job)
         self._cancel.atexit = False
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._job.schedule
 
     @property
     def prompt_tokens(self) -> list[int]:
@@ -36,26 +46,40 @@ class Stream:
         """So far."""
         return self._job.usage
 
+    @property
+    def reuse(self) -> Reuse:
+        """How much of the prompt was cached, and where it parted from earlier ones. It is known by the first event."""
+        return self._job.reuse
+
+    @property
+    def tokens_read(self) -> int:
+        """Those of the prompt that are in the context so far, the cached ones included."""
+        job = self._job
+        return len(job.prompt) if job.sampled or job.finish_reason else min(len(job.context or ()), len(job.prompt))
+
     def result(self) -> Any:
         """Wait for the end, and return the `Reply` or `Completion`. After `close`, that holds what there was."""
         self._job.is_awaited = True
         if not self._is_over():
-            self._scheduler.wait(self._is_over)
+            self._turns.wait(self._is_over)
         if self._job.error:
             raise self._job.error
         return self._job.result()
 
     def wait_for_prompt(self, advance: Callable[[int], object]) -> None:
-        """Until the prompt has been read. `advance` hears of each further number of its tokens."""
+        """Wait until the prompt has been read. `advance` is called with each further number of `tokens_read`."""
         job, told = self._job, 0
+        job.has_reader = True
 
         def is_read() -> bool:
             nonlocal told
-            advance((read := max(len(job.prompt) - job.unread, told)) - told)
-            told = read
-            return bool(job.sampled) or self._is_over()
+            is_done = bool(job.sampled) or self._is_over()
+            if (read := self.tokens_read) > told:
+                advance(read - told)
+                told = read
+            return is_done
 
-        self._scheduler.wait(is_read)
+        self._turns.wait(is_read)
 
     def close(self) -> None:
         self._cancel()
@@ -67,18 +91,28 @@ class Stream:
         return self
 
     def __next__(self) -> Event:
-        self._scheduler.wait(self._has_news)
+        self._job.has_reader = True
+        self._turns.wait(self._has_news)
         return self._next(StopIteration)
 
     def __aiter__(self) -> "Stream":
         return self
 
     async def __anext__(self) -> Event:
-        await self._until(self._has_news)
-        return self._next(StopAsyncIteration)
+        job = self._job
+        job.has_reader, job.held_until = True, math.inf
+        try:
+            await self._until(self._has_news)
+        finally:
+            job.held_until = time.monotonic() + GRACE_SECONDS
+        event = self._next(StopAsyncIteration)
+        if job.has_work:  # it may have rested
+            self._turns.attend(job)
+        return event
 
     def __await__(self) -> Generator[Any, None, Any]:
         """As `result`."""
+        self._job.is_awaited = True
         yield from self._until(self._is_over).__await__()
         return self.result()
 
@@ -105,14 +139,15 @@ class Stream:
 
         if is_ready():
             return
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        loop, news, ring = asyncio.get_running_loop(), asyncio.Event(), self._turns.bells.ring
 
         def wake() -> None:
+            ring()
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(news.set)
 
         self._job.on_news = wake
-        self._scheduler.attend(self._job)
+        self._turns.attend(self._job)
         try:
             while not is_ready():
                 await news.wait()

@@ -15,13 +15,14 @@ quick = settings(max_examples=150, derandomize=True, deadline=None, database=Non
 
 
 def reference_distribution(logits, s, history, allowed):
-    """Each step in turn, on a full sort, in float64."""
+    """Each step in turn, on a full sort, in float64. The first three tokens of the history are the prompt."""
     scores = logits.astype(np.float64)
     for token, amount in s.logit_bias.items():
         scores[token] += amount
-    window = history if s.repeat_last_n < 0 else history[max(0, len(history) - s.repeat_last_n) :]
-    for token, count in Counter(window).items():
+    window = history if s.repeat_last_n in (-1, None) else history[max(0, len(history) - s.repeat_last_n) :]
+    for token in set(window):
         scores[token] *= 1 / s.repeat_penalty if scores[token] > 0 else s.repeat_penalty
+    for token, count in Counter(window[max(len(window) - len(history) + 3, 0) :]).items():
         scores[token] -= count * s.frequency_penalty + s.presence_penalty
     if allowed is not None:
         scores[~allowed] = -np.inf
@@ -44,7 +45,7 @@ def reference_distribution(logits, s, history, allowed):
         top_p=st.sampled_from([0, 0.3, 0.95, 1]),
         min_p=st.sampled_from([0, 0.05, 1]),
         repeat_penalty=st.sampled_from([1, 1.3]),
-        repeat_last_n=st.sampled_from([-1, 0, 2, 64]),
+        repeat_last_n=st.sampled_from([-1, 0, 2, None]),
         presence_penalty=st.sampled_from([0, 0.7]),
         frequency_penalty=st.sampled_from([0, -0.4]),
         logit_bias=st.sampled_from([{}, {1: 6.0, 2: -math.inf}]),

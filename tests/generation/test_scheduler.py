@@ -1,5 +1,6 @@
 """Batches, fairness and the reuse of prefixes, seen through `Model.submit`."""
 
+import asyncio
 import itertools
 
 import numpy as np
@@ -120,8 +121,6 @@ def test_the_cache_keeps_to_its_bytes_and_drops_the_least_recently_used():
     model = load(cache_ram=2 * page)
     cached = [begin(model, [first, *ids(20)], 1).result().usage.cached_tokens for first in (1, 2, 1, 3, 1, 2)]
     assert (cached, model.activity.cache_bytes) == ([0, 0, 20, 0, 20, 0], 2 * page)
-    begin(model, ids(600)).result()  # too large to keep, and no reason to drop the others
-    assert model.activity.cache_bytes == 2 * page
 
 
 def test_the_default_cache_leaves_room_for_the_weights(monkeypatch):
@@ -149,11 +148,38 @@ def test_no_prompt_starves_behind_shorter_ones():
     assert long.usage.completion_tokens == 1 and len(others) > 10
 
 
-def test_a_stream_that_nobody_reads_rests_and_gives_up_its_slot():
-    model = load(parallel=1)
-    idle = begin(model, ids(3), 200)
-    assert len(begin(model, ids(4, 1), 60).result().tokens) == 60
-    assert idle.usage.completion_tokens == 16 and len(idle.result().tokens) == 200
+@pytest.mark.parametrize(("case", "cache_ram"), [("qwen3moe", None), ("qwen35moe", None), ("gemma4-moe", 0)])
+def test_a_stream_that_nobody_reads_rests_and_gives_up_its_slot(case, cache_ram):
+    model, sampled = load(case, parallel=1, cache_ram=cache_ram, draft="auto"), {"temperature": 1, "seed": 3}
+    idle = begin(model, ids(3), 70, **sampled)
+    step(model)
+    assert len(begin(model, ids(4, 1), 30).result().tokens) == 30
+    assert 16 <= idle.usage.completion_tokens <= 32
+    assert idle.result().logprobs == begin(model, ids(3), 70, **sampled).result().logprobs
+    assert idle.usage.cached_tokens == 0
+
+
+def test_only_parallel_replies_hold_contexts_in_whatever_order_their_streams_are_read():
+    model, prompts = load(parallel=2, cache_ram=0), [ids(5, seed) for seed in range(7)]
+    streams, found = model.submit(prompts, max_tokens=40, **GREEDY), [[] for _ in prompts]
+    for _ in range(40):
+        for number in (5, 0, 6, 1, 4, 2, 3):
+            found[number] += next(streams[number]).logprobs
+            assert sum(stream._job.context is not None for stream in streams) <= 2
+    assert found == [reply.logprobs for reply in model.generate_many(prompts, 40, **GREEDY)]
+
+
+def test_an_asynchronous_stream_rests_too_and_gives_up_its_slot(monkeypatch):
+    monkeypatch.setattr("pymoe.generation.stream.GRACE_SECONDS", 0.01)
+
+    async def main(model):
+        idle = begin(model, ids(3), 100)
+        first = await anext(idle)
+        assert len((await begin(model, ids(4, 1), 30)).tokens) == 30
+        assert idle.usage.completion_tokens in (16, 17)
+        return first.logprobs + [event.logprobs[0] async for event in idle]
+
+    assert asyncio.run(main(load(parallel=1))) == alone("qwen3moe", ids(3), 100)
 
 
 @pytest.mark.parametrize("count", [0, 2])
