@@ -4,6 +4,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class Job:
     ) -> None:
         self.request, self.prompt, self.schedule = request, prompt, schedule
         self._most, self._writer, self._tokenizer = most, writer, tokenizer
-        self._sampler, self._constraint = Sampler(sampling, prompt), constraint
+        self._sampler, self._constraint = Sampler(sampling, prompt, partial(_spelling, tokenizer)), constraint
         self._new_drafters, self.drafters = new_drafters, new_drafters()
         self._needs_all = bool(request.hooks) or request.alternatives is not None
         self._reach = sampling.reach
@@ -187,8 +188,11 @@ class Job:
             self.events.append(Event(*parts, logprobs, reason))
 
     def _logprob(self, logits: np.ndarray, token: int) -> Logprob:
-        def data(id: int) -> bytes:
-            return self._tokenizer.token_bytes(id) if id < len(self._tokenizer) else b""
-
+        data = partial(_spelling, self._tokenizer)
         chosen, likeliest = log_odds(logits, token, self.request.alternatives or 0)
         return Logprob(token, data(token), chosen, tuple(Logprob(id, data(id), odds) for id, odds in likeliest))
+
+
+def _spelling(tokenizer: Tokenizer, token: int) -> bytes:
+    """A token's bytes. The rows that pad an embedding table have none."""
+    return tokenizer.token_bytes(token) if token < len(tokenizer) else b""

@@ -1,11 +1,11 @@
-"""Choosing the next token from logits, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
+"""Choosing the next token from logits, in llama.cpp's order: penalties, DRY, top-k, top-p, min-p, temperature."""
 
 from __future__ import annotations
 
 import math
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pymoe.errors import InputError, ModelError
-from pymoe.generation.penalties import Counts
+from pymoe.generation.penalties import Counts, Repeats
 from pymoe.kernels.selection import largest
 
 _NOT_NUMBERS = "the model gave logits that are not numbers; its file may be damaged"
@@ -28,6 +28,10 @@ _LIMITS: dict[str, tuple[type, float, float, str]] = {
     "repeat_last_n": (Integral, -1, 2**31, "a count of tokens, or -1 for all"),
     "presence_penalty": (Real, -1e6, 1e6, "a number from -1e6 to 1e6"),
     "frequency_penalty": (Real, -1e6, 1e6, "a number from -1e6 to 1e6"),
+    "dry_multiplier": (Real, 0, 1e6, "a number from 0 to 1e6"),
+    "dry_base": (Real, 1, 1e6, "a number from 1 to 1e6"),
+    "dry_allowed_length": (Integral, 0, 2**31, "a count of tokens"),
+    "dry_penalty_last_n": (Integral, -1, 2**31, "a count of tokens, or -1 for all"),
     "seed": (Integral, -math.inf, math.inf, "an integer"),
 }
 _FILE_KEYS = {
@@ -39,6 +43,7 @@ _FILE_KEYS = {
     "repeat_last_n": "general.sampling.penalty_last_n",
 }
 _REPEAT_WINDOW = 64
+_MOST_BREAKERS, _LONGEST_BREAKER = 256, 256
 _BLOCK = 512  # about the square root of a large vocabulary, which makes the two running sums equally short
 
 
@@ -49,6 +54,9 @@ class Sampling:
     `repeat_penalty` counts the last 64 tokens, the prompt's included. The presence and frequency penalties count the
     whole reply, and never the prompt. `repeat_last_n` gives all three another window. `logit_bias` maps token ids to
     amounts that are added to their logits; minus infinity bans a token.
+
+    DRY ("don't repeat yourself") lowers the logit of a token that would extend a run of n >= `dry_allowed_length`
+    tokens which has occurred before, by `dry_multiplier` * `dry_base` ** (n - `dry_allowed_length`).
     """
 
     temperature: float = 0.8
@@ -61,6 +69,11 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     seed: int | None = None
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
 
     def __post_init__(self) -> None:
         for name, (kind, _, _, expected) in _LIMITS.items():
@@ -71,6 +84,7 @@ class Sampling:
                 raise InputError(f"{name} is {value!r:.40}; expected {expected}")
             object.__setattr__(self, name, int(value) if kind is Integral else float(value))
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+        object.__setattr__(self, "dry_sequence_breakers", _checked_breakers(self.dry_sequence_breakers))
 
     @property
     def penalises(self) -> bool:
@@ -81,7 +95,12 @@ class Sampling:
     @property
     def reach(self) -> int:
         """How many of the model's best tokens may matter."""
-        if self.penalises or max(self.logit_bias.values(), default=0) > 0 or (self.top_k <= 0 < self.temperature):
+        if (
+            self.dry_multiplier
+            or self.penalises
+            or max(self.logit_bias.values(), default=0) > 0
+            or (self.top_k <= 0 < self.temperature)
+        ):
             return sys.maxsize
         return (self.top_k if self.temperature else 1) + len(self.logit_bias)
 
@@ -99,9 +118,14 @@ class Sampling:
 
 
 class Sampler:
-    """The sampling state of one sequence: its random stream and the tokens that penalties count."""
+    """The sampling state of one sequence: its random stream and the tokens that penalties count.
 
-    def __init__(self, sampling: Sampling, prompt_ids: Iterable[int] = ()) -> None:
+    `spell` gives a token's bytes, in which DRY seeks its breakers.
+    """
+
+    def __init__(
+        self, sampling: Sampling, prompt_ids: Sequence[int] = (), spell: Callable[[int], bytes] = lambda token: b""
+    ) -> None:
         self.sampling = sampling
         self._random = random.Random(None if sampling.seed in (None, -1) else sampling.seed)
         self._bias_ids = np.array(list(sampling.logit_bias), np.int64)
@@ -110,6 +134,9 @@ class Sampler:
         repeats = 0 if sampling.repeat_penalty == 1 else _REPEAT_WINDOW if window is None else window
         replied = 0 if not sampling.presence_penalty and not sampling.frequency_penalty else window
         self._recent, self._reply = Counts(repeats, prompt_ids), Counts(-1 if replied is None else replied)
+        self._repeats = None
+        if sampling.dry_multiplier and sampling.dry_penalty_last_n:
+            self._repeats = Repeats(sampling.dry_penalty_last_n, sampling.dry_sequence_breakers, spell, prompt_ids)
 
     def sample(
         self, logits: np.ndarray, allowed: np.ndarray | None = None, admits: Callable[[int], bool] | None = None
@@ -132,11 +159,13 @@ class Sampler:
                 if self._penalises:
                     self._recent.add(token)
                     self._reply.add(token)
+                if self._repeats:
+                    self._repeats.add(token)
                 return token
             scores = np.where(np.arange(scores.size) == token, np.float32(-np.inf), scores)
 
     def _adjusted(self, logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        if allowed is None and not self._penalises and not self._bias.size:
+        if allowed is None and not self._penalises and not self._repeats and not self._bias.size:
             return logits
         scores = logits.copy()
         if self._bias.size:
@@ -145,6 +174,8 @@ class Sampler:
             scores[self._bias_ids] += self._bias
         if self._penalises:
             self._penalise(scores)
+        if self._repeats:
+            self._penalise_repeats(scores, self._repeats)
         if allowed is not None:
             # A model's head may be padded past its vocabulary, and so past the mask.
             scores[allowed.size :] = -np.inf
@@ -158,6 +189,13 @@ class Sampler:
         scores[ids] = np.where(seen > 0, seen / s.repeat_penalty, seen * s.repeat_penalty)
         ids, counts = self._reply.arrays()
         scores[ids] = scores[ids] - counts * s.frequency_penalty - s.presence_penalty
+
+    def _penalise_repeats(self, scores: np.ndarray, repeats: Repeats) -> None:
+        s = self.sampling
+        ids, lengths = repeats.longest(s.dry_allowed_length)
+        with np.errstate(over="ignore"):
+            amounts = np.minimum(s.dry_multiplier * s.dry_base ** (lengths - s.dry_allowed_length), _HUGE)
+        scores[ids[ids < scores.size]] -= amounts[ids < scores.size]
 
     def _draw(self, scores: np.ndarray, best: float) -> int:
         s = self.sampling
@@ -215,6 +253,16 @@ def _fits(name: str, value: Any) -> bool:
         return False
     number: Any = value
     return bool(least <= number <= greatest)
+
+
+def _checked_breakers(given: Any) -> tuple[str, ...]:
+    fits = isinstance(given, list | tuple) and len(given) <= _MOST_BREAKERS
+    if not fits or not all(isinstance(each, str) and 0 < len(each) <= _LONGEST_BREAKER for each in given):
+        raise InputError(
+            f"dry_sequence_breakers is {given!r:.60}; "
+            f"expected a list of up to {_MOST_BREAKERS} strings, of 1 to {_LONGEST_BREAKER} characters each"
+        )
+    return tuple(given)
 
 
 def _checked_bias(bias: Any) -> dict[int, float]:

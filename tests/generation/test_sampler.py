@@ -83,6 +83,54 @@ def test_draws_from_the_whole_vocabulary_equal_the_reference():
         assert sampler.sample(logits, allowed) == np.searchsorted(mass, draws.random(), side="right")
 
 
+SPELLINGS = [b"a", b"b", b"ab", b":", b"c", b"b:"]
+
+
+def reference_dry(history, s):
+    """The amount taken from each logit, by trying every earlier place and every length."""
+    seen = history if s.dry_penalty_last_n < 0 else history[max(len(history) - s.dry_penalty_last_n, 0) :]
+    breakers, amounts = [breaker.encode() for breaker in s.dry_sequence_breakers], np.zeros(len(SPELLINGS))
+
+    def occurrences(ids):
+        text = b"".join(SPELLINGS[id] for id in ids)
+        return sum(text.startswith(breaker, start) for breaker in breakers for start in range(len(text)))
+
+    for place, token in enumerate(seen):
+        for length in range(s.dry_allowed_length, place + 1):
+            repeats = seen[place - length : place] == seen[len(seen) - length :]
+            if repeats and occurrences(seen[: len(seen) - length]) == occurrences(seen) and not occurrences([token]):
+                amounts[token] = max(amounts[token], s.dry_multiplier * s.dry_base ** (length - s.dry_allowed_length))
+    return amounts
+
+
+@quick
+@given(
+    st.builds(
+        Sampling,
+        temperature=st.just(0),
+        dry_multiplier=st.sampled_from([0.8, 2]),
+        dry_base=st.sampled_from([1, 1.75]),
+        dry_allowed_length=st.integers(0, 3),
+        dry_penalty_last_n=st.sampled_from([-1, 0, 7, 64]),
+        dry_sequence_breakers=st.sampled_from([[], [":"], ["ba", "c"]]),
+    ),
+    st.lists(st.sampled_from([[0], [1], [0, 1, 0], [2, 0], [3], [4, 0, 0], [5]]), max_size=10),
+    st.integers(0, 20),
+)
+def test_dry_penalties_equal_the_reference(sampling, phrases, prompt_length):
+    ids, zeros = [id for phrase in phrases for id in phrase], np.zeros(len(SPELLINGS), np.float32)
+    sampler = Sampler(sampling, ids[:prompt_length], SPELLINGS.__getitem__)
+    for end in range(prompt_length, len(ids)):
+        np.testing.assert_allclose(-sampler._adjusted(zeros, None), reference_dry(ids[:end], sampling), rtol=1e-6)
+        sampler.sample(zeros, np.arange(len(zeros)) == ids[end])
+
+
+def test_dry_survives_a_run_of_any_length():
+    sampler = Sampler(Sampling(dry_multiplier=1, dry_base=1e6, dry_penalty_last_n=-1), [0] * 3000)
+    assert sampler.sample(np.array([50, 0], np.float32), np.array([True, False])) == 0
+    assert sampler.sample(np.array([50, 0], np.float32)) == 1
+
+
 def test_greedy_takes_the_best_allowed_token():
     logits, sampler = np.array([1, 3, 2, 9], np.float32), Sampler(Sampling(temperature=0))
     assert sampler.sample(logits) == 3
@@ -118,6 +166,8 @@ def test_suppressed_tokens_are_never_drawn():
     [
         *[("temperature", bad) for bad in (-1, math.nan, math.inf, "1", True, 10**400)],
         *[("top_k", 1.5), ("top_p", 1.1), ("min_p", -0.1), ("repeat_penalty", 0), ("repeat_last_n", -2), ("seed", "1")],
+        *[("dry_multiplier", -1), ("dry_base", 0.5), ("dry_allowed_length", -1), ("dry_penalty_last_n", -2)],
+        *[("dry_sequence_breakers", bad) for bad in ("\n", [1], [""], ["a"] * 257)],
         *[("logit_bias", bad) for bad in ([1], {"x": 1}, {-1: 1}, {1: math.nan}, {1: "2"}, {1: math.inf})],
     ],
 )
