@@ -1,5 +1,8 @@
 """Checkpoints that are published quantised, with each matrix in two tensors: its codes and its scales."""
 
+import math
+import re
+from collections.abc import Collection
 from functools import cache
 
 import numpy as np
@@ -9,34 +12,66 @@ from pymoe.checkpoints.weight import F32, Rows, Weight
 from pymoe.errors import ModelError
 from pymoe.files.formats import format_named
 
+#: Scales of activations and of the KV cache, which engines that compute in FP8 need. They do not concern the weights.
+_UNUSED_SCALE = re.compile(r"(?:[._]activation_scale|[._]input_scale|\.[kv]_scale)$")
+_SCALES = re.compile(r"(?:_scales|_scale_inv|\.scale|(?<=\.weight)_scale)$")
+
+
+def fp8_tile(settings: Settings) -> list[int]:
+    """The rows and columns that share a factor, where a matrix has several. Refuses any quantisation but ours."""
+    quantization = settings.section("quantization_config")
+    method, tile = quantization.text("quant_method", default=""), quantization.counts("weight_block_size", [128, 128])
+    if method == "compressed-tensors" and quantization.text("format", default="") == "float-quantized":
+        groups = quantization.section("config_groups")
+        schemes = [groups.section(name).section("weights") for name in groups.values]
+        tiles = [scheme.counts("block_structure") for scheme in schemes if "block_structure" in scheme]
+        if all(scheme.count("num_bits") == 8 and "group_size" not in scheme for scheme in schemes):
+            return next(iter(tiles), tile)
+    if method in ("", "mxfp4", "fp8", "mxfp8") or (method, quantization.values.get("quant_algo")) == (
+        "modelopt",
+        "FP8",
+    ):
+        return tile
+    raise ModelError(f"{settings.path}: the weights are quantised with {method:.60}; expected floats, MXFP4 or FP8")
+
+
+def plain_names(names: Collection[str]) -> set[str]:
+    """The names that `join_scales` will leave, for when only the index is known."""
+    scales = {name for name in names if _codes_of(name) in names or _UNUSED_SCALE.search(name)}
+    return {name.removesuffix("_blocks") for name in names if name not in scales}
+
 
 def join_scales(weights: dict[str, Weight], settings: Settings) -> dict[str, Weight]:
     """The same tensors, with each such pair made one under the name that it has in a plain checkpoint."""
-    quantization = settings.section("quantization_config")
-    method = quantization.text("quant_method", default="")
-    if method not in ("", "mxfp4", "fp8"):
-        raise ModelError(f"{settings.path}: the weights are quantised with {method}; expected floats, mxfp4 or fp8")
-    joined = dict(weights)
+    tile, joined = fp8_tile(settings), {name: each for name, each in weights.items() if not _UNUSED_SCALE.search(name)}
     for name, scales in weights.items():
-        if name.endswith("_scales") and (codes := joined.pop(f"{name.removesuffix('_scales')}_blocks", None)):
-            del joined[name]
-            joined[name.removesuffix("_scales")] = _mxfp4(name, codes, scales)
-        elif name.endswith("_scale_inv") and (codes := joined.get(name.removesuffix("_scale_inv"))):
-            del joined[name]
-            tile = quantization.counts("weight_block_size", [128, 128])
-            joined[name.removesuffix("_scale_inv")] = _fp8(name, codes, scales, tile)
-        elif name.endswith(".scale") and (codes := joined.get(plain := name.removesuffix("scale") + "weight")):
-            del joined[name]
-            is_fp4 = codes.format.name == "I8"
-            joined[plain] = _fp4(name, codes, scales) if is_fp4 else _fp8(name, codes, _as_factors(scales), [128, 128])
+        if (partner := _codes_of(name)) not in joined or name not in joined:
+            continue
+        codes = joined.pop(partner)
+        del joined[name]
+        if name.endswith("_scales"):
+            joined[partner.removesuffix("_blocks")] = _mxfp4(name, codes, scales)
+        elif codes.format.name == "I8":
+            joined[partner] = _fp4(name, codes, scales)
+        else:
+            joined[partner] = _fp8(name, codes, _as_factors(scales), tile)
     return joined
+
+
+def _codes_of(name: str) -> str:
+    """The name of the codes, if `name` could be that of their scales."""
+    if not (ending := _SCALES.search(name)):
+        return ""
+    return name[: ending.start()] + {"_scales": "_blocks", ".scale": ".weight"}.get(ending[0], "")
 
 
 def _as_factors(scales: Weight) -> Weight:
     """Bytes are powers of two."""
     if scales.format.name != "I8":
         return scales
-    return Weight(F32, scales.shape, lambda matrix, rows: np.exp2(scales.read(matrix, rows) - np.float32(127)))
+    return Weight(
+        F32, scales.shape, lambda matrix, rows: np.exp2(scales.read(matrix, rows) - np.float32(127)), scales.count
+    )
 
 
 def _fp4(name: str, codes: Weight, scales: Weight) -> Weight:
@@ -83,18 +118,24 @@ def _fp8_values() -> np.ndarray:
 
 
 def _fp8(name: str, codes: Weight, scales: Weight, tile: list[int]) -> Weight:
-    """E4M3 codes, with a factor for each tile of rows and columns."""
-    if not (
-        codes.format.name == "F8_E4M3"
-        and codes.count == scales.count
-        and len(tile) == 2
-        and all(tile)
-        and scales.shape == (*codes.shape[:-2], -(-codes.height // tile[0]), -(-codes.width // tile[1]))
-    ):
-        raise ModelError(f"{name} has shape {scales.shape}; expected a factor for each {tile} of F8_E4M3 {codes.shape}")
+    """E4M3 codes, with a factor for each tile, each row, each matrix of a stack, or the whole tensor."""
+    stack, height, width = codes.shape[:-2], codes.height, codes.width
+    tiles = [*([tile] if len(tile) == 2 and all(tile) else []), [1, width], [height, width]]
+    grids = {(*stack, -(-height // rows), -(-width // columns)): (rows, columns) for rows, columns in tiles}
+    # Factors may lack their last dimensions of 1. A single one serves a whole stack.
+    shape = (*scales.shape, 1, 1)[: max(len(codes.shape), len(scales.shape))]
+    is_single = math.prod(scales.shape) == 1
+    fits = is_single or (shape in grids and scales.width == shape[-1])
+    if codes.format.name != "F8_E4M3" or len(codes.shape) < 2 or not fits:
+        raise ModelError(
+            f"{name} has shape {scales.shape} and its codes are {codes.format.name} {codes.shape}; "
+            f"expected F8_E4M3, with a factor for each matrix, each row or each tile of {tile}"
+        )
+    tile_rows, tile_columns = (height, width) if is_single else grids[shape]
+    by_matrix = scales if is_single else scales.divided(codes.count)
 
     def read(matrix: int, rows: Rows) -> np.ndarray:
-        factors = scales.values(matrix, np.arange(codes.height)[rows] // tile[0])
-        return _fp8_values()[codes.read(matrix, rows)] * factors[:, np.arange(codes.width) // tile[1]]
+        factors = by_matrix.values(0 if is_single else matrix, np.arange(height)[rows] // tile_rows)
+        return _fp8_values()[codes.read(matrix, rows)] * factors[:, np.arange(width) // tile_columns]
 
     return Weight(F32, codes.shape, read, codes.count)

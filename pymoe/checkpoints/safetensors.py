@@ -5,7 +5,8 @@ The safetensors package reads BF16 only through torch, and gguf's reader checks 
 
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +16,41 @@ from pymoe.errors import ModelError
 from pymoe.files.formats import format_named
 from pymoe.files.metadata import describe
 
+#: A checkpoint has its weights in one file, or else an index of its shards.
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 #: The format's own limit.
 MAX_HEADER_BYTES = 100_000_000
 _FORMATS = {name: format_named(name) for name in ("F64", "F32", "F16", "BF16", "F8_E4M3", "I64", "I32", "I16", "I8")}
 _FORMATS |= dict.fromkeys(("U8", "BOOL", "F8_E8M0"), format_named("I8"))
+_ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
 
 
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (whole := folder / "model.safetensors").exists():
-        return [whole]
+def refuse_adapter(place: str, names: Iterable[str]) -> None:
+    """transformers applies a PEFT adapter that lies among a checkpoint's files, so without it the model is another."""
+    if found := sorted(name for name in names if _ADAPTER.fullmatch(name)):
+        raise ModelError(
+            f"{place} holds a LoRA adapter ({found[0]}), which pymoe cannot apply; "
+            "merge it into the weights first, as PEFT's merge_and_unload does"
+        )
+
+
+def read_index(folder: Path, required: bool = True) -> dict[str, str]:
+    """The file that holds each tensor. It is empty if the index is optional and absent."""
+    index = folder / INDEX
     if not index.exists():
+        if not required:
+            return {}
         raise ModelError(f"{folder} has neither model.safetensors nor {index.name}; only safetensors can be converted")
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) and "/" not in name for name in places.values()):
         raise ModelError(f"{index}: expected a weight_map from tensors to the names of files in the same folder")
-    return [folder / name for name in sorted(set(places.values()))]
+    return places
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (whole := folder / WHOLE).exists():
+        return [whole]
+    return [folder / name for name in sorted(set(read_index(folder).values()))]
 
 
 def read_weights(folder: Path) -> dict[str, Weight]:

@@ -6,11 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from pymoe.errors import InputError, ModelError
+from pymoe.files import text
 from pymoe.files.config import MAX_INTEGER, MAX_REAL, REQUIRED
 from pymoe.files.metadata import describe
-from pymoe.files.text import read_text
 
 MAX_HEAD_SIZE = 1 << 16
+
+
+def read_text(path: Path) -> str:
+    """The text of one of a checkpoint's files."""
+    try:
+        return text.read_text(path)
+    except InputError as error:
+        raise ModelError(str(error)) from None
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
@@ -18,11 +26,9 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
-        content = json.loads(read_text(path))
+        content = text.read_json(path)
     except InputError as error:
         raise ModelError(str(error)) from None
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ModelError(f"{path} holds {describe(content)}; expected a JSON object")
     return content

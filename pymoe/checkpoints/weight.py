@@ -55,6 +55,13 @@ class Weight:
         shape = (len(kept),) if len(self.shape) == 1 else (*self.shape[:-2], len(kept), self.width)
         return replace(self, shape=shape, read=lambda matrix, rows: self.read(matrix, kept[rows]))
 
+    def divided(self, count: int) -> "Weight":
+        """The same rows as `count` matrices: either as many as there are, or equal parts of the only one."""
+        if count == self.count:
+            return self
+        parts = np.arange(self.height).reshape(count, -1)
+        return replace(self, count=count, read=lambda matrix, rows: self.read(0, parts[matrix, rows]))
+
     def columns(self, chosen: Rows) -> "Weight":
         self._require_elements()
         kept = np.arange(self.width)[chosen]

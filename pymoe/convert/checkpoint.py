@@ -4,14 +4,15 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pymoe.checkpoints.packed import join_scales
-from pymoe.checkpoints.safetensors import read_weights
+from pymoe.checkpoints.names import Transform
+from pymoe.checkpoints.packed import fp8_tile, join_scales, plain_names
+from pymoe.checkpoints.safetensors import read_index, read_weights, refuse_adapter
 from pymoe.checkpoints.settings import Settings, read_json
 from pymoe.checkpoints.weight import Weight, constant, stack
 from pymoe.errors import ModelError
@@ -26,26 +27,66 @@ _EXPERT = re.compile(r"(?<=experts\.)[0-9]{1,9}(?=\.)")
 _READABLE = ("F64", "F32", "F16", "BF16", "MXFP4", "I32")
 
 
-class Checkpoint:
-    """`tensors` has a lazy `Weight` under each GGUF name; `metadata` has the architecture's keys, but no vocabulary."""
+class Description:
+    """What a checkpoint's small files say of it: its `family` and its `settings`. It needs no weights."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
+        refuse_adapter(str(folder), (path.name for path in self.folder.glob("adapter_*")))
         path = self.folder / "config.json"
         outer = Settings(read_json(path), path)
         self.family = family_of(outer)
-        settings = self.family.complete(outer.but(**outer.section("text_config").values))
-        layers = settings.count("num_hidden_layers", least=1, most=MAX_BLOCKS)
+        self.settings = self.family.complete(outer.but(**outer.section("text_config").values))
+        self.settings.count("num_hidden_layers", least=1, most=MAX_BLOCKS)
+        fp8_tile(self.settings)
 
-        weights = _text_weights(self.folder, self.family, settings)
-        settings = self.family.regroup(weights, settings)
-        present = {int(block) for name in weights if (block := _parts(name)["block"])}
+    def check_settings(self) -> None:
+        """Refuse the settings that conversion would. Those of a family that regroups its tensors depend on them."""
+        if self.family.regroup is Family.regroup:
+            self.family.keys(self.settings)
+
+    def check_index(self) -> None:
+        """Refuse the missing layers and unknown tensors that an index of shards shows, unless the family regroups."""
+        if self.family.regroup is Family.regroup and (stored := read_index(self.folder, required=False)):
+            names = [name for name in map(self._text_name, sorted(plain_names(stored))) if name]
+            self._count_blocks(names)
+            for name in names:
+                self._rule_for(_EXPERT.sub("*", name))
+
+    def _text_name(self, stored_name: str) -> str:
+        """A tensor's name as its family knows it. It is empty if the language model does not need the tensor."""
+        name = self.family.rename(_WRAPPERS.sub("", stored_name), self.settings)
+        return "" if _NOT_TEXT.match(name) else name
+
+    def _count_blocks(self, names: Iterable[str]) -> None:
+        """Add `block_count` to the settings: the layers, and the draft blocks that follow them."""
+        present, layers = {int(block) for name in names if (block := _parts(name)["block"])}, self.settings.layers
+        if absent := set(range(layers)) - present:
+            raise ModelError(f"{self.folder} has no tensors for layer {min(absent)}; config.json has {layers} layers")
         blocks = layers
         while self.family.draft_block and blocks in present:
             blocks += 1
-        if absent := set(range(layers)) - present:
-            raise ModelError(f"{self.folder} has no tensors for layer {min(absent)}; config.json has {layers} layers")
-        self.settings = settings.but(block_count=blocks)
+        self.settings = self.settings.but(block_count=blocks)
+
+    def _rule_for(self, name: str) -> str | Mapping[str, Transform] | None:
+        """How a tensor enters the GGUF file. None is for those of a draft block that the family cannot run."""
+        block, stem, _ = _parts(name).groups()
+        if block and int(block) >= self.settings.blocks:
+            return None
+        if stem not in self.family.tensors:
+            raise ModelError(f"{self.folder} has the tensor {name}, unknown in {self.family.architecture} models")
+        return self.family.tensors[stem]
+
+
+class Checkpoint(Description):
+    """`tensors` has a lazy `Weight` under each GGUF name; `metadata` has the architecture's keys, but no vocabulary."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        super().__init__(folder)
+        stored = join_scales(read_weights(self.folder), self.settings)
+        weights = {name: weight for old, weight in stored.items() if (name := self._text_name(old))}
+        self.settings = self.family.regroup(weights, self.settings)
+        self._count_blocks(weights)
 
         architecture = self.family.architecture
         self.metadata: dict[str, Any] = {"general.architecture": architecture} | {
@@ -78,10 +119,8 @@ class Checkpoint:
     def _translate(self, weights: dict[str, Weight]) -> Iterator[tuple[str, Weight]]:
         for name, weight in weights.items():
             block, stem, suffix = _parts(name).groups()
-            if block and int(block) >= self.settings.blocks:
+            if (rule := self._rule_for(name)) is None:
                 continue
-            if stem not in self.family.tensors:
-                raise ModelError(f"{self.folder} has the tensor {name}, unknown in {self.family.architecture} models")
             if (
                 weight.format.name not in _READABLE
                 or (weight.format.name == "I32") != stem.endswith("tid2eid")
@@ -90,7 +129,7 @@ class Checkpoint:
                 raise ModelError(
                     f"{self.folder}: {name} is {weight.format.name} {weight.shape}; expected float weights"
                 )
-            prefix, rule = f"blk.{int(block)}." if block else "", self.family.tensors[stem]
+            prefix = f"blk.{int(block)}." if block else ""
             if isinstance(rule, str):
                 yield prefix + rule + suffix, weight
                 continue
@@ -121,15 +160,6 @@ def _parts(name: str) -> re.Match[str]:
     match = _NAME.fullmatch(name)
     assert match, "the pattern fits any string"
     return match
-
-
-def _text_weights(folder: Path, family: Family, settings: Settings) -> dict[str, Weight]:
-    weights = {}
-    for stored_name, weight in join_scales(read_weights(folder), settings).items():
-        name = family.rename(_WRAPPERS.sub("", stored_name), settings)
-        if name and not _NOT_TEXT.match(name):
-            weights[name] = weight
-    return weights
 
 
 def _file_order(item: tuple[str, Weight]) -> tuple[int, str]:

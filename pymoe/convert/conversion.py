@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from pymoe.checkpoints.weight import Weight, stored_weight
 from pymoe.convert.checkpoint import Checkpoint
+from pymoe.convert.imatrix import ImportanceFile
 from pymoe.convert.recipes import MXFP4_FILE_TYPE, RECIPES, Recipe, choose_formats, recipe_named
 from pymoe.convert.vocabulary import sampling_keys, vocabulary_keys
 from pymoe.errors import InputError, ModelError
@@ -80,13 +81,15 @@ class Conversion:
 
     def write(self, out: str | os.PathLike[str], importance: ImportanceOf | None = None) -> None:
         refuse_replacing(out, *self.inputs)
+        weights = self.weights
+        if isinstance(importance, ImportanceFile):
+            importance.warn_of_missing(name for name, format in self.formats.items() if format.name in ROUNDED)
+            weights = importance.grouped(weights)
         # Feedback costs a factorisation for each matrix, and its products are quicker on many rows.
-        runs = {
-            name: _runs(weight, _VALUES_PER_PIECE * (16 if importance else 1)) for name, weight in self.weights.items()
-        }
+        runs = {name: _runs(weight, _VALUES_PER_PIECE * (16 if importance else 1)) for name, weight in weights.items()}
         jobs = (
             partial(_encode, name, weight, self.formats[name], matrix, rows, importance)
-            for name, weight in self.weights.items()
+            for name, weight in weights.items()
             for matrix in range(weight.count)
             for rows in runs[name]
         )
@@ -96,7 +99,7 @@ class Conversion:
                 name: PendingTensor(
                     self.formats[name], weight.shape, partial(islice, pieces, weight.count * len(runs[name]))
                 )
-                for name, weight in self.weights.items()
+                for name, weight in weights.items()
             }
             total = sum(tensor.nbytes for tensor in tensors.values())
             with progress_bar("converting", total, "B", self.progress) as advance:

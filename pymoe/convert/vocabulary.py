@@ -1,30 +1,23 @@
 """A checkpoint's tokenizer, chat template and sampling defaults, as GGUF metadata."""
 
-import json
-import logging
 import re
-from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 from gguf import TokenType
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 
+from pymoe.checkpoints.chat import stop_ids, template_keys, token_ids
 from pymoe.checkpoints.settings import Settings, read_json
-from pymoe.convert.checkpoint import Checkpoint
+from pymoe.checkpoints.tokenizer import read_tokenizer, tokenizer_settings
+from pymoe.convert.checkpoint import Description
 from pymoe.errors import ModelError
 from pymoe.text.splitting import RULES
-
-# Without a handler, the package's remarks on tokenizers would be printed.
-logging.getLogger("gguf.vocab").addHandler(logging.NullHandler())
 
 _ROLES = {"unk": "unknown", "pad": "padding"}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 #: Markers that many tokenizers do not flag as special, though no user's text should produce them.
 _MARKER = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
-#: Gemma 4's replies are parsed from their text, so llama.cpp needs these shown in it.
-_GEMMA4_VISIBLE = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 #: Any two different splitting rules cut this differently.
 _PROBE = (
     "It's CamelCase, I'LL say: 1234567 or  89!\n/path (naïve) ×+= a_b\r\n\n\t 5 end.  \n  z "
@@ -32,39 +25,30 @@ _PROBE = (
 )
 
 
-def vocabulary_keys(checkpoint: Checkpoint) -> dict[str, Any]:
-    path = checkpoint.folder / "tokenizer.json"
-    if not path.exists():
-        raise ModelError(f"{checkpoint.folder} has no tokenizer.json; saving the tokenizer with transformers makes one")
-    description = read_json(path)
-    if not isinstance(model := description.get("model"), dict) or "merges" not in model:
-        raise ModelError(f"{path} is not a BPE tokenizer, the only kind that can be converted")
-    size = checkpoint.settings.count("vocab_size")
-    try:
-        tokenizer = Tokenizer.from_str(json.dumps(description))
-        special = gguf.SpecialVocab(checkpoint.folder, load_merges=True, n_vocab=size)
-    except Exception as error:  # both packages report a malformed file with whatever they run into
-        raise ModelError(f"{checkpoint.folder} has a malformed tokenizer: {error}") from None
-
-    by_characters = "gemma4" if checkpoint.family.architecture == "gemma4" else "llama"
-    kind = by_characters if model.get("byte_fallback") else "gpt2"
-    tokens, types = _tokens(path, tokenizer, size, kind)
+def vocabulary_keys(checkpoint: Description) -> dict[str, Any]:
+    folder, family = checkpoint.folder, checkpoint.family
+    tokenizer, merges = read_tokenizer(folder, family.splitting_rule)
+    # GGUF has two kinds of vocabulary over characters: SentencePiece's, which merges by scores, and Gemma 4's.
+    by_characters = "gemma4" if family.splitting_rule == "gemma4" else "llama"
+    kind = by_characters if tokenizer.model.byte_fallback else "gpt2"
+    tokens, types = _tokens(checkpoint, tokenizer, kind)
     keys: dict[str, Any] = {"model": kind, "tokens": tokens, "token_type": types}
-    keys["add_bos_token"] = kind == "gemma4" or special.add_special_token.get("bos", False)
+    special, sample = _special_ids(checkpoint, tokenizer), tokenizer.encode("a")
+    adds_bos = sample.special_tokens_mask[:1] == [1] and sample.ids[0] == special.get("bos_token_id")
+    keys["add_bos_token"] = kind == "gemma4" or tokenizer_settings(folder).flag("add_bos_token", adds_bos)
     if kind == "gpt2":
         nfc = bool(tokenizer.normalizer) and tokenizer.normalizer.normalize_str("e\u0301") == "\u00e9"
-        rule = _splitting_rule(path, tokenizer, bool(model.get("ignore_merges")), nfc, checkpoint.family.splitting_rule)
-        keys |= {"pre": rule, "merges": special.merges} | ({"normalizer.nfc": nfc} if nfc != RULES[rule].nfc else {})
+        rule = _splitting_rule(checkpoint, tokenizer, nfc)
+        keys |= {"pre": rule, "merges": merges} | ({"normalizer.nfc": nfc} if nfc != RULES[rule].nfc else {})
     elif kind == "gemma4":
-        keys |= {"merges": special.merges, "scores": np.full(size, -1000, np.float32), "add_space_prefix": False}
+        keys |= {"merges": merges, "scores": np.full(len(tokens), -1000, np.float32), "add_space_prefix": False}
     else:
         prefixed = "".join(tokenizer.encode("a", add_special_tokens=False).tokens) != "a"
-        keys |= {"scores": _scores(tokens, special.merges), "add_space_prefix": prefixed}
-    keys |= _special_ids(checkpoint, tokenizer, special.special_token_ids, size)
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(special.chat_template)
+        keys |= {"scores": _scores(tokens, merges), "add_space_prefix": prefixed}
+    return {f"tokenizer.ggml.{key}": value for key, value in (keys | special).items()} | template_keys(folder)
 
 
-def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+def sampling_keys(checkpoint: Description) -> dict[str, Any]:
     """The publisher's recommended settings."""
     settings = _generation_settings(checkpoint)
     top_k = settings.count("top_k", default=None, least=-1)
@@ -78,24 +62,25 @@ def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     return {f"general.sampling.{key}": value for key, value in keys.items() if value is not None}
 
 
-def _generation_settings(checkpoint: Checkpoint) -> Settings:
+def _generation_settings(checkpoint: Description) -> Settings:
     path = checkpoint.folder / "generation_config.json"
     return Settings(read_json(path, required=False), path)
 
 
-def _tokens(path: Path, tokenizer: Tokenizer, size: int, kind: str) -> tuple[list[str], np.ndarray]:
+def _tokens(checkpoint: Description, tokenizer: Tokenizer, kind: str) -> tuple[list[str], np.ndarray]:
     """A token and its type for each row of the embedding, which may have more rows than the tokenizer needs."""
+    size = checkpoint.settings.count("vocab_size")
     tokens, types = [f"[PAD{index}]" for index in range(size)], np.full(size, TokenType.UNUSED, np.int32)
     added = tokenizer.get_added_tokens_decoder()
     for token, index in tokenizer.get_vocab().items():
         if index >= size:
             if index in added:  # a placeholder for images and the like, which the language model never sees
                 continue
-            raise ModelError(f"{path} has a token with the id {index}, but the model has only {size} tokens")
+            raise ModelError(f"{checkpoint.folder} has a token with the id {index}, but vocab_size is {size}")
         tokens[index] = token
         if kind != "gpt2" and _BYTE.fullmatch(token):
             types[index] = TokenType.BYTE
-        elif kind == "gemma4" and _GEMMA4_VISIBLE.fullmatch(token):
+        elif token in checkpoint.family.visible_tokens:
             types[index] = TokenType.USER_DEFINED
         elif index in added:
             is_control = added[index].special or _MARKER.fullmatch(token)
@@ -105,20 +90,17 @@ def _tokens(path: Path, tokenizer: Tokenizer, size: int, kind: str) -> tuple[lis
     return tokens, types
 
 
-def _splitting_rule(path: Path, tokenizer: Tokenizer, whole_words: bool, nfc: bool, preferred: str) -> str:
+def _splitting_rule(checkpoint: Description, tokenizer: Tokenizer, nfc: bool) -> str:
     """GGUF stores only a rule's name, so find the known rule that cuts text as this tokenizer does."""
 
     def cuts(pre_tokenizer: Any) -> list[str]:
         return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(_PROBE)]
 
-    def rebuilt(patterns: tuple[str, ...]) -> Any:
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
-
     original = cuts(tokenizer.pre_tokenizer) if tokenizer.pre_tokenizer else None
-    names = [name for name, rule in RULES.items() if cuts(rebuilt(rule.patterns)) == original]
+    names = [name for name, rule in RULES.items() if cuts(rule.pre_tokenizer()) == original]
     if not names:
-        raise ModelError(f"{path} splits text by an unknown rule; the known ones are {', '.join(RULES)}")
+        raise ModelError(f"{checkpoint.folder} splits text by an unknown rule; the known ones are {', '.join(RULES)}")
+    whole_words, preferred = tokenizer.model.ignore_merges, checkpoint.family.splitting_rule
     return max(
         names, key=lambda name: (RULES[name].whole_words == whole_words, name == preferred, RULES[name].nfc == nfc)
     )
@@ -132,32 +114,25 @@ def _scores(tokens: list[str], merges: list[str]) -> np.ndarray:
     return -np.array([ranks.get(token, len(ranks)) for token in tokens], np.float32)
 
 
-def _special_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, named: dict[str, int], size: int) -> dict[str, Any]:
-    def valid(ids: Any) -> list[int]:
-        return [each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int and 0 <= each < size]
+def _special_ids(checkpoint: Description, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The tokens that have a role. The tokenizer's settings name them, or else config.json or the family does."""
+    size, named = checkpoint.settings.count("vocab_size"), tokenizer_settings(checkpoint.folder).values
 
-    ids = {role: index for role, index in named.items() if role in ("bos", "eos", "eot", "eom", "unk", "pad")}
-    for role, token in checkpoint.family.special_tokens.items():
-        for index in valid(tokenizer.token_to_id(token)):
-            ids.setdefault(role, index)
-    # A checkpoint may list any number of tokens that end a reply. GGUF has room for three.
-    generation = _generation_settings(checkpoint).values
-    for stop in valid(generation.get("eos_token_id")) + valid(checkpoint.settings.values.get("eos_token_id")):
+    def id_of(token: Any) -> int | None:
+        text = token.get("content") if isinstance(token, dict) else token
+        return tokenizer.token_to_id(text) if isinstance(text, str) else None
+
+    ids = {}
+    for role in ("bos", "eos", "eot", "eom", "unk", "pad"):
+        in_config = checkpoint.settings.values.get(f"{role}_token_id")
+        candidates = [id_of(named.get(f"{role}_token")), in_config, id_of(checkpoint.family.special_tokens.get(role))]
+        if found := token_ids(candidates, size):
+            ids[role] = found[0]
+    # llama.cpp knows the tokens that end a reply only by these three roles. pymoe reads the whole list.
+    for stop in (stops := stop_ids(checkpoint.folder, size)):
         for role in ("eos", "eot", "eom"):
             if ids.setdefault(role, stop) == stop:
                 break
-    keys: dict[str, Any] = {f"{_ROLES.get(role, role)}_token_id": index for role, index in ids.items()}
-    return keys | ({"suppress_tokens": never} if (never := valid(generation.get("suppress_tokens"))) else {})
-
-
-def _templates(template: Any) -> dict[str, Any]:
-    """One template, or a list of named ones."""
-    entries = template if isinstance(template, list) else [{"name": "default", "template": template}]
-    named = {
-        re.sub(r"\W", "_", str(entry.get("name")), flags=re.ASCII): entry["template"]
-        for entry in entries
-        if isinstance(entry, dict) and isinstance(entry.get("template"), str)
-    }
-    keys: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
-    keys |= {f"tokenizer.chat_template.{name}": text for name, text in named.items()}
-    return keys | ({"tokenizer.chat_templates": list(named)} if named else {})
+    never = token_ids(_generation_settings(checkpoint).values.get("suppress_tokens"), size)
+    lists = {key: value for key, value in {"eos_token_ids": stops, "suppress_tokens": never}.items() if value}
+    return {f"{_ROLES.get(role, role)}_token_id": index for role, index in ids.items()} | lists

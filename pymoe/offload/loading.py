@@ -44,8 +44,8 @@ def from_pretrained(
     workers(threads)  # refuses a bad count before the slow part
     folder = _folder(checkpoint, transformers_arguments)
     source = CheckpointExperts(folder)
-    if source.checkpoint.family.architecture == "instella-moe":
-        raise ModelError(f"transformers would run {folder} as DeepSeek-V3, without Instella's gate; use pymoe.load")
+    if lack := source.checkpoint.family.transformers_lacks:
+        raise ModelError(f"{folder}: transformers {lack}; use pymoe.load")
     file = ModelFile(Path(experts).expanduser()) if is_file and experts else None
     mapped = source.mapped(file) if file else None
     policy = Policy(source.schedule(expert_layers, rescale, file), source.mixtures)

@@ -2,33 +2,45 @@
 
 import logging
 import re
+import shutil
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from pymoe.checkpoints.settings import Settings, read_json
+from pymoe.checkpoints.safetensors import INDEX, WHOLE, read_index, refuse_adapter
+from pymoe.convert.checkpoint import Checkpoint, Description
 from pymoe.convert.recipes import recipe_named
+from pymoe.convert.vocabulary import sampling_keys, vocabulary_keys
+from pymoe.engine.engine import Engine
 from pymoe.errors import ModelError, PymoeError
-from pymoe.models import ARCHITECTURES, family_of
+from pymoe.files.model_file import ModelFile
+from pymoe.models import ARCHITECTURES
+from pymoe.sources.downloads import CHECKPOINT_FILE, Downloads
 from pymoe.sources.headers import fetch_header
-from pymoe.sources.names import Wanted, choose_gguf, files_under, gguf_models, is_whole
+from pymoe.sources.names import Wanted, choose_at, choose_gguf, files_under, gguf_models, is_whole
+from pymoe.text.tokenizer import Tokenizer
 
-_CHECKPOINT_FILE = re.compile(
-    r"model[^/]*\.safetensors|(model\.safetensors\.index|config|generation_config|tokenizer|tokenizer_config)\.json"
-    r"|chat_template\.(json|jinja)|additional_chat_templates/[^/]+\.jinja"
-)
+#: Weights up to this size are downloaded unseen, since a usual header is larger.
+_SMALL_BYTES = 1 << 20
 
 
-def download(source: Wanted, progress: bool, heads: bool = False) -> Path:
-    """The repository's GGUF file of that type, or else its checkpoint's folder. Offline, what was downloaded before."""
+def download(
+    source: Wanted, downloads: Downloads, progress: bool, heads: bool, override_kv: Mapping[str, Any] | None
+) -> Path:
+    """The repository's GGUF file of that type, or else its checkpoint's folder. Offline, what was downloaded before.
+
+    The small files and the headers of the others come first, and whatever they show to be unusable is refused.
+    """
     repository = source.place
     with _quiet_client(progress):
         try:
@@ -38,18 +50,26 @@ def download(source: Wanted, progress: bool, heads: bool = False) -> Path:
             if earlier := _downloaded_earlier(source, heads):
                 return earlier
             raise
-        first, *others = _choose(source, [file.rfilename for file in listing.siblings or ()], heads)
-        if first != "config.json" and not heads:
-            _check_architecture(repository, listing)
+        listed = [file.rfilename for file in listing.siblings or ()]
+        names = _choose(source, listed, heads)
         with _explained(repository):
-            path = Path(huggingface_hub.hf_hub_download(repository, first))
-            if first == "config.json":
-                family_of(Settings(read_json(path), path))
-                if "tokenizer.json" not in others:
-                    raise ModelError(f"{repository} has no tokenizer.json, which a conversion needs")
-            for name in others:
-                huggingface_hub.hf_hub_download(repository, name)
-        return _model_path(path)
+            if names[0] == "config.json":
+                return _download_checkpoint(downloads, names, listed)
+            if not heads:
+                _check_architecture(source, listing)
+                _check_gguf(repository, names, override_kv)
+            first, *_ = map(downloads.fetch, names)
+            return first
+
+
+def download_settings(downloads: Downloads) -> Path:
+    """The folder of a checkpoint, with the files that hold its chat templates and stop tokens."""
+    with _quiet_client(progress=False), _explained(downloads.repository):
+        names = [file.rfilename for file in huggingface_hub.model_info(downloads.repository).siblings or ()]
+        for name in filter(CHECKPOINT_FILE.fullmatch, names):
+            if name.endswith(("_config.json", "_template.json", ".jinja")):
+                downloads.fetch(name)
+        return downloads.fetch("config.json").parent
 
 
 def download_headers(source: Wanted, folder: Path) -> dict[str, Path]:
@@ -59,35 +79,83 @@ def download_headers(source: Wanted, folder: Path) -> dict[str, Path]:
         names = [file.rfilename for file in listing.siblings or ()]
         if (chosen := _choose(source, names, heads=False)[0]) == "config.json":
             return {}
-        _check_architecture(source.place, listing)
+        _check_architecture(source, listing)
         models = sorted(gguf_models(names).items(), key=lambda model: model[1][0] != chosen)
         paths = {name: folder / str(at) / Path(name).name for at, (_, files) in enumerate(models) for name in files}
         list(threads.map(partial(fetch_header, source.place), paths, paths.values()))
         return {stem: paths[files[0]] for stem, files in models}
 
 
-def _check_architecture(repository: str, listing: object) -> None:
-    """The Hub reports one file's, which may be a companion's."""
+def _download_checkpoint(downloads: Downloads, names: list[str], listed: list[str]) -> Path:
+    """`names` are the files that `_choose` took, and `listed` all that the repository has."""
+    folder = downloads.fetch("config.json").parent
+    description = Description(folder)
+    description.check_settings()
+    for name in names[1:]:
+        if not name.endswith(".safetensors"):
+            downloads.fetch(name)
+    description.check_index()
+    sampling_keys(description)
+    vocabulary_keys(description)
+    weights = [WHOLE] if WHOLE in listed else sorted({*read_index(folder).values()})
+    if absent := [name for name in weights if name not in listed]:
+        raise ModelError(f"{downloads.repository} lacks {absent[0]}, which its index names")
+    with _stand_ins(downloads.repository, weights) as scratch:
+        if scratch:
+            for name in {"config.json", INDEX} & {*names}:
+                shutil.copyfile(folder / name, scratch / name)
+            Checkpoint(scratch)
+    for name in weights:
+        downloads.fetch(name)
+    return folder
+
+
+def _check_gguf(repository: str, shards: list[str], override_kv: Mapping[str, Any] | None) -> None:
+    with _stand_ins(repository, shards) as scratch:
+        # A file with no tensors is a vocabulary, which has its own uses.
+        if scratch and ModelFile(first := scratch / Path(shards[0]).name).tensors:
+            Tokenizer(Engine(first, threads=1, override_kv=override_kv).metadata)
+
+
+@contextmanager
+def _stand_ins(repository: str, names: list[str]) -> Iterator[Path | None]:
+    """A temporary folder with those files' headers. It is None if the files are small, or are already here."""
+    with ThreadPoolExecutor(8) as threads, tempfile.TemporaryDirectory() as scratch:
+        files = threads.map(partial(huggingface_hub.hf_hub_download, repository, dry_run=True), names)
+        if sum(file.file_size for file in files if file.will_download) <= _SMALL_BYTES:
+            yield None
+            return
+        list(threads.map(partial(fetch_header, repository), names, [Path(scratch, Path(name).name) for name in names]))
+        try:
+            yield Path(scratch)
+        except ModelError as error:
+            reason = str(error).replace(scratch, repository)
+            raise ModelError(reason if repository in reason else f"{repository}: {reason}") from None
+
+
+def _check_architecture(source: Wanted, listing: object) -> None:
+    """Refuse the architecture that the Hub reports. It is one file's, so it may be a companion's, or not a URL's."""
     name = (getattr(listing, "gguf", None) or {}).get("architecture")
-    if name and name not in ARCHITECTURES and not re.search("clip|eagle|dflash|dspark|assistant", str(name)):
-        raise ModelError(f"{repository} has the architecture {name!r:.60}; pymoe runs {', '.join(ARCHITECTURES)}")
+    is_companion = re.search("clip|eagle|dflash|dspark|assistant|mtp", str(name))
+    if name and name not in ARCHITECTURES and not is_companion and not source.path:
+        raise ModelError(f"{source.place} has the architecture {name!r:.60}; pymoe runs {', '.join(ARCHITECTURES)}")
 
 
 def _choose(source: Wanted, names: list[str], heads: bool) -> list[str]:
     """The files to get, with the GGUF file or config.json first."""
-    files = [name for name in names if _CHECKPOINT_FILE.fullmatch(name)]
-    has_checkpoint = "config.json" in files and any(name.endswith(".safetensors") for name in files)
+    if source.path:
+        return choose_at(source.place, names, source.path, heads)
+    files = [name for name in names if CHECKPOINT_FILE.fullmatch(name)]
+    has_checkpoint = "config.json" in files and (WHOLE in files or INDEX in files)
     try:
         return choose_gguf(source.place, names, None if source.takes_any and not has_checkpoint else source.type, heads)
     except ModelError:
+        if has_checkpoint or not gguf_models(names):
+            refuse_adapter(source.place, names)
         if not has_checkpoint:
             raise
     recipe_named(source.type)  # a type that cannot be made is refused before the download, not after it
-    return sorted(files, key=lambda name: (name != "config.json", name.endswith(".safetensors"), name))
-
-
-def _model_path(first: Path) -> Path:
-    return first.parent if first.name == "config.json" else first
+    return sorted(files, key=lambda name: (name != "config.json", name))
 
 
 def _downloaded_earlier(source: Wanted, heads: bool) -> Path | None:
@@ -95,7 +163,7 @@ def _downloaded_earlier(source: Wanted, heads: bool) -> Path | None:
     try:
         folder = Path(huggingface_hub.snapshot_download(source.place, local_files_only=True))
         first = folder / _choose(replace(source, takes_any=False), files_under(folder), heads)[0]
-        return _model_path(first) if is_whole(first) else None
+        return (folder if first.name == "config.json" else first) if is_whole(first) else None
     except (OSError, ValueError, ModelError):
         return None
 

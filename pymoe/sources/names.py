@@ -1,7 +1,7 @@
 """Choosing among the files of a repository or a folder, by their names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +9,13 @@ from pymoe.errors import ModelError
 from pymoe.files.model_file import SHARD_NAME
 
 DEFAULT_TYPE = "Q4_K_M"
-_COMPANION = re.compile(r"(mmproj|imatrix)[^/]*$", re.IGNORECASE)
+#: A projector or an importance matrix. Beside a type of few bits, `imatrix` only says how a model was quantised.
+_COMPANION = re.compile(r"mmproj|^imatrix|^(?!.*Q[1-6]).*imatrix", re.IGNORECASE)
 _HEAD = re.compile(r"(^|/)mtp[-/]", re.IGNORECASE)
 _OTHER_DRAFT = re.compile(r"(^|/)(eagle3?|dflash|dspark)[-/]", re.IGNORECASE)
+#: Further into a name, these words mark a model's accessory, or else a whole model that includes one.
+_MAYBE_HEAD = re.compile(r"(?<![a-z])(mtp|draft|assistant)(?![a-z])", re.IGNORECASE)
+MAYBE_ACCESSORY = re.compile(rf"{_MAYBE_HEAD.pattern}|(?<![a-z])(eagle|dflash|dspark|lora)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,21 +27,42 @@ class Wanted:
     is_local: bool
     #: Whether another type may serve, where this one is neither published nor can be made.
     takes_any: bool = False
+    #: The file or sub-folder that a URL names, within its repository.
+    path: str = ""
 
 
 def gguf_models(names: Iterable[str], heads: bool = False) -> dict[str, list[str]]:
     """The files of each model, first shard first. With `heads`, of each draft head instead, if there are any."""
-    models: dict[str, list[str]] = {}
+    sets = {
+        stem: files
+        for stem, files in gguf_sets(names).items()
+        if not _COMPANION.search(stem.rpartition("/")[2]) and not _OTHER_DRAFT.search(stem)
+    }
+    models = [stem for stem in sets if not _HEAD.search(stem)]
+    models = [stem for stem in models if not MAYBE_ACCESSORY.search(stem)] or models
+    drafts = [stem for stem in sets if heads and stem not in models and _MAYBE_HEAD.search(stem)]
+    return {stem: sets[stem] for stem in drafts or models}
+
+
+def gguf_sets(names: Iterable[str]) -> dict[str, list[str]]:
+    """The GGUF files by their `stem_of`, first shard first."""
+    sets: dict[str, list[str]] = {}
     for name in sorted(set(names)):
-        if name.endswith(".gguf") and not _COMPANION.search(name) and not _OTHER_DRAFT.search(name):
-            shard = SHARD_NAME.fullmatch(name)
-            models.setdefault(shard["stem"] if shard else name.removesuffix(".gguf"), []).append(name)
-    found = {stem: files for stem, files in models.items() if heads and _HEAD.search(stem)}
-    return found or {stem: files for stem, files in models.items() if not _HEAD.search(stem)}
+        if name.endswith(".gguf"):
+            sets.setdefault(stem_of(name), []).append(name)
+    return sets
 
 
-def choose_gguf(where: str, names: Iterable[str], type: str | None, heads: bool = False) -> list[str]:
-    """The model whose name has `type` as its last word, or else as any word. With no type: Q4_K_M, Q8_0 or any."""
+def stem_of(name: str) -> str:
+    """A GGUF file's name without its suffix and its number among shards."""
+    return shard["stem"] if (shard := SHARD_NAME.fullmatch(name)) else name.removesuffix(".gguf")
+
+
+def choose_gguf(where: str, names: Collection[str], type: str | None, heads: bool = False) -> list[str]:
+    """The model whose name is `type`, or has it as its last word or as any word. With no type: Q4_K_M, Q8_0 or any."""
+    sets = gguf_sets(names)
+    if type and (named := [stem for stem in sets if type.upper() == stem.rpartition("/")[2].upper()]):
+        return sets[min(named, key=len)]
     if not (models := gguf_models(names, heads)):
         raise ModelError(f"{where} holds neither a safetensors checkpoint with its config.json nor a GGUF model")
     for wanted in [type] if type else [DEFAULT_TYPE, "Q8_0"]:
@@ -47,8 +72,21 @@ def choose_gguf(where: str, names: Iterable[str], type: str | None, heads: bool 
             if fitting := sorted(filter(word.search, models), key=len):
                 return models[fitting[0]]
     if type:
-        raise ModelError(f"{where} has no GGUF file of type {type}; add :TYPE to choose among {', '.join(models)}")
+        others = [stem for stem in sets if stem not in models and MAYBE_ACCESSORY.search(stem)]
+        others = [stem for stem in others if not _HEAD.search(stem) and not _OTHER_DRAFT.search(stem)]
+        advice = f"add :TYPE to choose among {', '.join(models)}"
+        advice += f", or add the whole name of {' or '.join(others)}" if others else ""
+        raise ModelError(f"{where} has no GGUF file of type {type}; {advice}")
     return models[min(models, key=lambda stem: (not re.search("Q4|FP4", stem, re.IGNORECASE), stem))]
+
+
+def choose_at(where: str, names: Collection[str], path: str, heads: bool) -> list[str]:
+    """The GGUF file at `path`, whatever it is called, with its other shards. For a sub-folder, the model in it."""
+    if path.endswith(".gguf") and path in names:
+        return gguf_sets(names)[stem_of(path)]
+    if not (inside := [name for name in names if name.startswith(f"{path}/") and name.endswith(".gguf")]):
+        raise ModelError(f"{where} has no GGUF file at {path}")
+    return choose_gguf(f"{where}/{path}", inside, None, heads)
 
 
 def files_under(folder: Path) -> list[str]:

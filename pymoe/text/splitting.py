@@ -1,7 +1,7 @@
 """The rules by which byte-level vocabularies cut text into words. A GGUF file stores only a rule's name."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Rule(NamedTuple):
@@ -11,6 +11,14 @@ class Rule(NamedTuple):
     whole_words: bool = False  # a word that is a token is taken without merging
     nfc: bool = False
     adds_bos: bool = False  # where the file does not say
+    stops: tuple[str, ...] = ()  # tokens that end a reply in this vocabulary, and not in others that have them
+
+    def pre_tokenizer(self) -> Any:
+        """The rule as a pre-tokenizer of the `tokenizers` package."""
+        from tokenizers import Regex, pre_tokenizers
+
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -37,6 +45,11 @@ _QWEN2 = _either(_SUFFIX, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*", _S
 _QWEN35 = _either(_SUFFIX, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACE)
 _O200K = _either(*(f"{word}{_SUFFIX}?" for word in _CAMEL_CASE), r"\p{N}{1,3}", _SYMBOLS + r"[\r\n/]*", _SPACE)
 _TEKKEN = _either(*_CAMEL_CASE, r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACE)
+# Digits go in threes from the right.
+_TEKKEN_NUM3 = _either(
+    *_CAMEL_CASE, r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))", r"\p{N}{1,2}", _SYMBOLS + r"[\r\n/]*", _SPACE
+)
+_YOUTU = _either(*(f"{word}{_SUFFIX}?" for word in _CAMEL_CASE), r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACE)
 _DEEPSEEK3 = _either(
     r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", _SPACE
 )
@@ -49,6 +62,12 @@ _KIMI = _either(
     _SPACE,
 )
 _KANA = _code_points("4E00-9FA5 3040-30FF") + "+"
+_EAST_ASIAN = _either(
+    _code_points("AC00-D7A3 3131-318E") + "+",
+    _code_points("FF01 2026 201C 201D 2018 2019 2014 FF1A FF1B FF0C 3001-303F FE30-FE4F") + "+",
+    _code_points("3105-312F") + "+",
+    _KANA,
+)
 _CJK = _code_points("800-9FA5 AC00-D7FF") + "+"
 _PUNCTUATION = _code_points("21-2F 3A-7E FF01-FF0F FF1A-FF5E 2018-201F 3000-3002")
 _CASED = _code_points("""
@@ -66,21 +85,24 @@ _TRAILING_SPACE = r"(?<!\s)\s+$"
 RULES: dict[str, Rule] = {
     name: rule
     for names, rule in {
-        "gpt-2": Rule((_GPT2,)),
+        "gpt-2 gigachat mellum phi-2 a.x-4.0": Rule((_GPT2,)),
         "olmo mpt": Rule((_GPT2,), nfc=True),
-        "refact starcoder smollm": Rule((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 lfm2": Rule((_LLAMA3,), whole_words=True, adds_bos=True),
+        "refact starcoder smollm mellum2 codeshell exaone minerva-7b": Rule((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 lfm2 falcon3 midm-2.0": Rule((_LLAMA3,), whole_words=True, adds_bos=True),
         "dbrx smaug-bpe chatglm-bpe": Rule((_LLAMA3,)),
         "glm4 glm5": Rule((_LLAMA3,), whole_words=True),
-        "qwen2 deepseek-r1-qwen bailingmoe bailingmoe2": Rule((_QWEN2,), nfc=True),
+        "qwen2 deepseek-r1-qwen bailingmoe bailingmoe2 kormo megrez": Rule((_QWEN2,), nfc=True),
+        "hunyuan solar-open": Rule((_QWEN2,)),
         "laguna": Rule((r"[^\n]+|\n+", _QWEN2)),
         "qwen35": Rule((_QWEN35,), nfc=True),
         "kimi-k2": Rule((_KIMI,), whole_words=True),
-        "gpt-4o llama4": Rule((_O200K,), whole_words=True),
+        "gpt-4o llama4 kanana2": Rule((_O200K,), whole_words=True),
         "tekken pixtral": Rule((_TEKKEN,), whole_words=True, adds_bos=True),
+        "tekken-num3": Rule((_TEKKEN_NUM3,), whole_words=True, adds_bos=True),
+        "youtu": Rule((_EAST_ASIAN, _YOUTU), whole_words=True),
         "minimax-m2": Rule((_O200K,), nfc=True),
-        "deepseek-v3 joyai-llm": Rule((r"\p{N}{1,3}", _KANA, _DEEPSEEK3)),
-        "flint": Rule((r"\p{N}{1,3}", _KANA, _FLINT)),
+        "deepseek-v3 joyai-llm hunyuan-dense hy_v4": Rule((r"\p{N}{1,3}", _KANA, _DEEPSEEK3)),
+        "flint": Rule((r"\p{N}{1,3}", _KANA, _FLINT), stops=("<|user|>", "<|observation|>")),
         "deepseek-llm": Rule((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_PUNCTUATION}+", _TRAILING_SPACE, _CJK, r"\p{N}+")),
         "deepseek-coder": Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     }.items()

@@ -28,8 +28,12 @@ STOP_TEXTS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),
     *("<|return|>", "<|call|>", "<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "</s>"),
     *("<｜end▁of▁sentence｜>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
-    *("[EOT]", "[EOS]", "<|role_end|>", "[e~["),
+    *("[EOT]", "[EOS]", "<|role_end|>", "[e~[", "<|flush|>", "<|calls|>"),
 )
+#: Rules that mean Gemma 4's kind of vocabulary, merges over characters, whatever kind the file names.
+_GEMMA4_KIND = ("gemma4", "sarvam-moe")
+#: Where a vocabulary has either pair, as Harmony's does, `<|end|>` closes a message and not the reply.
+_HARMONY_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
@@ -52,18 +56,20 @@ class Tokenizer:
         self._kind = metadata.get(_KEY + "model")
         if not isinstance(self._kind, str) or self._kind not in ("gpt2", "llama", "gemma4"):
             raise ModelError(f"{_KEY}model is {self._kind!r}; expected 'gpt2', 'llama' or 'gemma4'")
-        if str(metadata.get(_KEY + "pre")) == "gemma4":  # Ollama calls it "llama"
+        pre = metadata.get(_KEY + "pre")
+        is_gemma = "gemma4" in (self._kind, str(pre))
+        if str(pre) in _GEMMA4_KIND:
             self._kind = "gemma4"
         self._tokens = self._strings("tokens")
         self._types = self._numbers("token_type", _NORMAL)
-        self._rule = _splitting_rule(metadata.get(_KEY + "pre")) if self._kind == "gpt2" else Rule((), adds_bos=True)
+        self._rule = _splitting_rule(pre) if self._kind == "gpt2" else Rule((), adds_bos=self._kind == "llama")
         self._adds_space = self._kind == "llama" and self._flag("add_space_prefix", True)
         self._controls = self._tokens_of_type(_UNKNOWN, _CONTROL)
         self._user_defined = self._tokens_of_type(_USER_DEFINED)
         self.bos_id = self._role_id("bos")
         self.eos_id = self._role_id("eos")
         # Early Gemma-4 files say false, yet the model fails without its BOS.
-        wants_bos = self._kind == "gemma4" or self._flag("add_bos_token", self._rule.adds_bos)
+        wants_bos = is_gemma or self._flag("add_bos_token", self._rule.adds_bos)
         self.adds_bos = wants_bos and self.bos_id is not None
         self.stop_ids = self._find_stop_ids()
         #: Let other threads run while a text is encoded. Off by default: `tokenizers` then warns at the next fork.
@@ -181,7 +187,7 @@ class Tokenizer:
     @cached_property
     def _merger(self) -> tokenizers.Tokenizer:
         """The byte-pair encoder. It knows no control token, so no text can merge into one."""
-        from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+        from tokenizers import Tokenizer, models, normalizers
 
         vocabulary = dict(zip(self._tokens, range(len(self)), strict=True))
         for text, token in self._controls.items():
@@ -190,9 +196,7 @@ class Tokenizer:
         merges = self._merges_from_scores(vocabulary) if self._kind == "llama" else self._stored_merges(vocabulary)
         if self._kind == "gpt2":
             merger = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=self._rule.whole_words))
-            splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._rule.patterns]
-            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-            merger.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+            merger.pre_tokenizer = self._rule.pre_tokenizer()
         else:
             unknown, options = self._role_id("unknown"), {}
             if unknown is not None:
@@ -225,15 +229,14 @@ class Tokenizer:
 
     def _find_stop_ids(self) -> frozenset[int]:
         special = self._controls | self._user_defined
-        ids = {self._role_id(role) for role in _STOP_ROLES} | {special.get(text) for text in STOP_TEXTS}
-        listed = np.ravel(self._metadata.get(_KEY + "eos_token_ids", ())).tolist()
-        ids |= {token for token in listed if isinstance(token, int) and 0 <= token < len(self)}
+        ids = {self._role_id(role) for role in _STOP_ROLES}
+        ids |= {special.get(text) for text in (*STOP_TEXTS, *self._rule.stops)}
         if self._kind == "gemma4":  # some files call it a normal token; `</s>` really is one
             ids |= {token for token, text in enumerate(self._tokens[:8]) if text == "<eos>"}
-        if self._metadata.get(_KEY + "pre") == "flint":
-            ids |= {special.get("<|user|>"), special.get("<|observation|>")}
-        if "<|return|>" in special and "<|call|>" in special:
-            ids.discard(special.get("<|end|>"))  # in Harmony it closes a message, not the reply
+        if any(ends <= special.keys() for ends in _HARMONY_ENDS):
+            ids.discard(special.get("<|end|>"))
+        listed = np.ravel(self._metadata.get(_KEY + "eos_token_ids", ())).tolist()
+        ids |= {token for token in listed if isinstance(token, int) and 0 <= token < len(self)}
         return frozenset(token for token in ids if token is not None)
 
     def _tokens_of_type(self, *types: int) -> dict[str, int]:

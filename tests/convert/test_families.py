@@ -10,6 +10,9 @@ import pytest
 from golden_checkpoints import CASES, GOLDEN, edit_json, read_safetensors, unpack_checkpoint, write_safetensors
 
 import pymoe
+from pymoe.checkpoints.packed import join_scales, plain_names
+from pymoe.checkpoints.safetensors import read_weights
+from pymoe.checkpoints.settings import Settings
 from pymoe.convert.checkpoint import Checkpoint
 from pymoe.convert.conversion import convert
 from pymoe.errors import ModelError
@@ -95,6 +98,47 @@ def test_fp8_matrices_meet_the_factors_of_their_tiles(tmp_path):
     assert np.array_equal(tensors["blk.0.attn_v_b.weight"].data.view("<f4")[1], expected[96:])
 
 
+FLOAT_QUANTIZED = {"format": "float-quantized", "config_groups": {"all": {"weights": {"num_bits": 8}}}}
+
+
+@pytest.mark.parametrize(
+    ("method", "suffix", "shape", "stored_shape"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": None}, "_scale_inv", (4, 1, 1), (4, 1, 1)),
+        ({"quant_method": "fp8"}, "_scale_inv", (4, 1, 1), (4,)),
+        ({"quant_method": "fp8"}, "_scale_inv", (1, 1, 1), ()),
+        ({"quant_method": "fp8", "weight_block_size": [2, 8]}, "_scale_inv", (4, 3, 2), (4, 3, 2)),
+        ({"quant_method": "fp8", "weight_block_size": [8, 8]}, "_scale_inv", (4, 1, 2), (4, 1, 2)),
+        ({"quant_method": "mxfp8", "weight_block_size": [1, 8]}, "_scale_inv", (4, 6, 2), (4, 6, 2)),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "_scale", (1, 1), ()),
+        ({"quant_method": "compressed-tensors", **FLOAT_QUANTIZED}, "_scale", (6, 1), (6, 1)),
+        ({"quant_method": "compressed-tensors", **FLOAT_QUANTIZED}, "_scale", (6, 1), (6,)),
+    ],
+)
+def test_fp8_factors_by_tensor_expert_row_and_tile(method, suffix, shape, stored_shape, tmp_path):
+    random, whole = np.random.default_rng(0), (4, 6, 16)[-len(shape) :]
+    signs, powers = random.integers(0, 2, whole), random.integers(-4, 4, shape)
+    factors = (powers + 127).astype("u1") if method["quant_method"] == "mxfp8" else np.exp2(powers, dtype="<f4")
+    tensors = {
+        "w.weight": ("F8_E4M3", whole, (0x38 + 0x80 * signs).astype("u1").tobytes()),  # 1 and -1
+        f"w.weight{suffix}": ("U8" if factors.dtype == "u1" else "F32", stored_shape, factors.tobytes()),
+        **dict.fromkeys(("w.activation_scale", "w.input_scale", "self_attn.k_scale"), ("F32", (), bytes(4))),
+    }
+    write_safetensors(tmp_path / "model.safetensors", tensors)
+    joined = join_scales(read_weights(tmp_path), Settings({"quantization_config": method}, tmp_path))
+    assert joined.keys() == plain_names(tensors) == {"w.weight"}
+    found = np.stack([joined["w.weight"].values(matrix, slice(1, 5)) for matrix in range(joined["w.weight"].count)])
+    wanted = (1 - 2 * signs) * np.kron(np.exp2(powers), np.ones(np.floor_divide(whole, shape)))
+    assert np.array_equal(found, wanted.reshape(-1, 6, 16)[:, 1:5])
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_beside_a_checkpoint_is_refused(name, tmp_path):
+    (unpack_checkpoint("llama", tmp_path) / name).touch()
+    with pytest.raises(ModelError, match=f"adapter .{name}"):
+        Checkpoint(tmp_path)
+
+
 def test_a_draft_block_that_was_stripped_is_not_announced(tmp_path):
     path = unpack_checkpoint("glm4moe", tmp_path) / "model.safetensors"
     write_safetensors(path, {name: t for name, t in read_safetensors(path).items() if ".layers.4." not in name})
@@ -117,6 +161,7 @@ def test_a_draft_block_that_was_stripped_is_not_announced(tmp_path):
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 0}}, "rope_freqs"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("llama", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "modelopt"),
         ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen2moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),

@@ -2,21 +2,21 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
-from zlib import crc32
+from pathlib import Path
+from urllib.parse import quote
 
+import huggingface_hub
 import numpy as np
 import pytest
-from golden_checkpoints import edit_json, unpack_checkpoint
-from golden_models import model_path
+from command_line import json_output, output
+from golden_checkpoints import edit_json, read_safetensors, unpack_checkpoint, write_safetensors
+from golden_models import ALL_CASES, model_path
 from small_models import pending
 
 import pymoe
+from pymoe.errors import InputError, ModelError
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import rewrite, write_gguf
 from pymoe.sources.names import choose_gguf
@@ -25,68 +25,162 @@ from pymoe.sources.paths import Source, resolve
 MODEL = model_path("qwen3moe")
 
 
-@pytest.fixture
-def hub(tmp_path):
-    hub = SimpleNamespace(files={}, about={}, broken=(), sent={})
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            name, status = self.path.partition("/resolve/")[2].partition("/")[2], 200
-            listing = {"id": "owner/repo", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in hub.files]}
-            if "*" in hub.broken or name in hub.broken or (name and name not in hub.files):
-                return self.send_error(403)
-            body = hub.files[name] if name else json.dumps(listing | hub.about).encode()
-            headers = {"ETag": f'"{crc32(body)}"', "X-Repo-Commit": "a" * 40}
-            if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                headers["Content-Range"] = f"bytes {part[1]}-{part[2]}/{len(body)}"
-                status, body = 206, body[int(part[1]) : int(part[2]) + 1]
-            self.send_response(status)
-            for header in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(*header)
-            self.end_headers()
-            if self.command == "GET":
-                hub.sent[name] = hub.sent.get(name, 0) + len(body)
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "NO_PROXY": "*"}
-        variables |= {name: str(tmp_path / name) for name in ("HF_HOME", "HF_HUB_CACHE", "PYMOE_CACHE")}
-        hub.pymoe = lambda *words: subprocess.run(
-            [sys.executable, "-m", "pymoe", *words], env=os.environ | variables, capture_output=True, text=True
-        )
-        hub.run = lambda name="owner/repo": hub.pymoe("run", "-hf", name, "-p", "Hi", "-n", "1", "-t", "1")
-        yield hub
-        server.shutdown()
+def listed():
+    return {model["name"]: model["bytes"] for model in json_output("models")}
 
 
 def test_the_only_model_is_taken_listed_and_removed(hub):
     hub.files = {"m-MXFP4.gguf": MODEL.read_bytes(), "eagle3-m-Q8_0.gguf": b"", "MTP/m-Q4_K_M-MTP.gguf": b""}
-    assert hub.run("hf.co/owner/repo").returncode == 0 and set(hub.sent) == {"", "m-MXFP4.gguf"}
-    assert hub.run("owner/repo:Q4_K_M").stderr.endswith("choose among m-MXFP4\n")
-    assert hub.run().returncode == 0
-    (listed,) = json.loads(hub.pymoe("models", "--json").stdout)
-    assert listed["bytes"] == MODEL.stat().st_size and hub.pymoe("models", "--remove", "owner/repo").returncode == 0
-    assert not os.path.lexists(listed["path"]) and hub.pymoe("models").stdout == ""
+    output("run", "-hf", "hf.co/owner/repo", "-p", "Hi", "-n", 1, "-t", 1)
+    assert set(hub.sent) == {"m-MXFP4.gguf"}
+    with pytest.raises(ModelError, match=r"choose among m-MXFP4$"):
+        resolve("owner/repo:Q4_K_M")
+    assert listed() == {"owner/repo:Q4_K_M": MODEL.stat().st_size}
+    output("models", "--remove", "owner/repo")
+    assert not listed() and not hub.held()
 
 
-def test_what_cannot_run_is_refused_before_its_weights(hub, tmp_path):
-    folder = unpack_checkpoint("qwen3moe", tmp_path / "hf")
-    hub.files = {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "tokenizer.json"}
-    assert "has no tokenizer.json" in hub.run().stderr
-    edit_json(folder / "config.json", architectures=["NoSuchForCausalLM"])
-    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    assert "NoSuchForCausalLM" in hub.run("owner/other").stderr
+def test_a_checkpoint_is_converted_and_then_needs_no_client(hub, tmp_path):
+    hub.publish(unpack_checkpoint("granitemoe", tmp_path / "hf"))
+    hub.files["pytorch_model.bin"] = b"weights"
+    with pytest.raises(InputError, match="IQ2_XS"):
+        resolve("owner/repo:IQ2_XS")
+    assert not hub.sent
+    path = resolve("owner/repo:Q8_0")
+    assert ModelFile(path).metadata["general.name"] == "owner/repo" and "pytorch_model.bin" not in hub.sent
+    code = (
+        "import sys; from pymoe.sources.paths import resolve; "
+        "print(resolve('owner/repo:q8_0')); sys.exit('huggingface_hub' in sys.modules)"
+    )
+    root, offline = Path(__file__).parents[2], os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=root, env=offline).strip() == str(path)
+    hub.broken = "*"
+    assert ModelFile(resolve("owner/repo:BF16")).metadata["general.file_type"] == 32
+    with pytest.raises(ModelError, match=r"owner/other .* failed: .*403"):
+        resolve("owner/other")
+
+
+def test_a_checkpoint_goes_with_the_last_of_its_conversions(hub, tmp_path):
+    hub.publish(unpack_checkpoint("granitemoe", tmp_path / "hf"))
+    size = sum(map(len, hub.files.values()))
+    output("convert", "owner/repo", "-o", tmp_path / "out.gguf", "-t", 1)
+    assert listed() == {"owner/repo:download": size}
+    first, second = (resolve(f"owner/repo:{type}").stat().st_size for type in ("Q8_0", "F16"))
+    assert listed() == {"owner/repo:Q8_0": first, "owner/repo:F16": second, "owner/repo:download": size}
+    output("models", "--remove", "owner/repo:Q8_0")
+    assert listed() == {"owner/repo:F16": second + size}
+    output("models", "--remove", "owner/repo:F16")
+    assert not listed() and not hub.held()
+
+
+def test_what_another_program_downloaded_stays(hub, tmp_path):
+    hub.publish(unpack_checkpoint("granitemoe", tmp_path / "hf"))
+    huggingface_hub.hf_hub_download("owner/repo", "model.safetensors")
+    resolve("owner/repo")
+    output("models", "--remove", "owner/repo")
+    assert hub.held() == [hub.files["model.safetensors"]]
+
+
+def test_a_url_gives_the_very_file_that_it_names(hub):
+    names = ["m-Q4_0.gguf", "pruned/m-Q4_0.gguf", "a b/c/m-Q4_0.gguf", "m-imatrix.gguf", "MTP/m+1.gguf"]
+    hub.files = {name: name.encode() for name in names}
+    for hub.broken in ((), "*"):
+        for name in names:
+            assert resolve(f"hf.co/owner/repo/blob/main/{quote(name)}").read_text() == name
+        assert resolve("hf.co/owner/repo/tree/main/pruned/").read_text() == names[1]
+        assert resolve("owner/repo:m-Q4_0").read_text() == names[0]
+    hub.broken = ()
+    with pytest.raises(ModelError, match=r"no GGUF file at other/m-Q4_0\.gguf"):
+        resolve("hf.co/owner/repo/blob/main/other/m-Q4_0.gguf")
+
+
+def in_shards(folder):
+    """The checkpoint with an index, and with names of shards that only the index gives."""
+    tensors = read_safetensors(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    places = {name: f"layers-{at % 2}.safetensors" for at, name in enumerate(tensors)}
+    for file in {*places.values()}:
+        write_safetensors(folder / file, {name: each for name, each in tensors.items() if places[name] == file})
+    edit_json(folder / "model.safetensors.index.json", weight_map=places)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "mention"),
+    [
+        ("config.json", {"architectures": ["NoSuchForCausalLM"]}, "NoSuchForCausalLM"),
+        ("config.json", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
+        ("config.json", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("config.json", {"num_hidden_layers": 9}, "no tensors for layer"),
+        ("adapter_config.json", {}, "LoRA adapter"),
+        ("tokenizer.json", {"pre_tokenizer": None}, "unknown rule"),
+        ("tokenizer.json", None, r"no tokenizer\.json"),
+        ("layers-1.safetensors", None, r"lacks layers-1\.safetensors"),
+        ("model.safetensors.index.json", "model.layers.0.novel.weight", r"novel\.weight, unknown"),
+    ],
+)
+def test_small_files_refuse_a_checkpoint_before_its_weights(hub, tmp_path, name, changes, mention):
+    path = in_shards(unpack_checkpoint("qwen3moe", tmp_path / "hf")) / name
+    if isinstance(changes, str):
+        changes = {"weight_map": json.loads(path.read_text())["weight_map"] | {changes: "layers-0.safetensors"}}
+    path.unlink() if changes is None else edit_json(path, **changes)
+    hub.publish(path.parent)
+    with pytest.raises(ModelError, match=mention):
+        resolve("owner/repo")
+    assert not any(name.endswith(".safetensors") for name in hub.sent)
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Small models are treated as large ones are."""
+    monkeypatch.setattr("pymoe.sources.hub._SMALL_BYTES", 0)
+    monkeypatch.setattr("pymoe.sources.headers._FIRST_BYTES", 1 << 13)
+
+
+def test_headers_refuse_a_checkpoint_before_its_weights(hub, large, tmp_path):
+    edit_json(in_shards(unpack_checkpoint("qwen3moe", tmp_path / "hf")) / "config.json", hidden_size=96)
+    hub.publish(tmp_path / "hf")
+    with pytest.raises(ModelError, match=r"^owner/repo: the token embedding has shape"):
+        resolve("owner/repo")
+    assert all(hub.sent[name] < len(hub.files[name]) / 4 for name in hub.files if name.endswith(".safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "mention"),
+    [
+        ({"general.architecture": "nosuch"}, {}, "'nosuch'"),
+        ({"tokenizer.ggml.pre": "novel"}, {}, "'novel'"),
+        ({}, {"blk.1.attn_q.weight": None}, r"blk\.1\.attn_q"),
+    ],
+)
+@pytest.mark.parametrize("ranges", [True, False])
+def test_headers_refuse_a_gguf_before_its_weights(hub, large, tmp_path, keys, tensors, mention, ranges):
+    rewrite(ModelFile(MODEL), tmp_path / "m.gguf", keys, tensors)
+    hub.files, hub.ranges = {"m.gguf": (tmp_path / "m.gguf").read_bytes()}, ranges
+    with pytest.raises(ModelError, match=f"^owner/repo.*{mention}"):
+        resolve("owner/repo")
+    assert not hub.held()
+    if "tokenizer.ggml.pre" in keys:
+        assert resolve("owner/repo", override_kv={"tokenizer.ggml.pre": "qwen2"}).read_bytes() == hub.files["m.gguf"]
+
+
+def test_the_architecture_that_the_hub_reports_is_refused_at_once(hub):
     hub.files, hub.about = {"m.gguf": b"GGUF"}, {"gguf": {"architecture": "nosuch"}}
-    assert "'nosuch'" in hub.run().stderr and set(hub.sent) == {"", "config.json"}
+    with pytest.raises(ModelError, match="'nosuch'"):
+        resolve("owner/repo")
+    assert not hub.sent
 
 
-def test_shards_resume_after_a_try_without_the_hub(hub, tmp_path):
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_headers_refuse_nothing_that_runs(hub, large, tmp_path, case):
+    hub.files = {"m.gguf": model_path(case).read_bytes()}
+    assert Source.parse("owner/gguf").fetch().read_bytes() == hub.files["m.gguf"]
+    if model_path(case).with_name("checkpoint.npz").exists():
+        hub.publish(in_shards(unpack_checkpoint(model_path(case).parent, tmp_path / "hf")))
+        assert {path.name for path in Source.parse("owner/repo").fetch().iterdir()} == hub.files.keys()
+
+
+def test_shards_resume_after_a_try_without_the_hub(hub, large, tmp_path):
     file = ModelFile(MODEL)
     for number in range(2):  # the writer drops `split.` keys
         keys = (dict(file.metadata.typed) if not number else {}) | {"SPLIT.no": number, "SPLIT.count": 2}
@@ -94,16 +188,20 @@ def test_shards_resume_after_a_try_without_the_hub(hub, tmp_path):
         hub.files[f"Q4_K_M/m-0000{number + 1}-of-00002.gguf"] = (
             (tmp_path / "shard").read_bytes().replace(b"SPLIT.", b"split.")
         )
-    for broken, status in (list(hub.files)[1:], 1), ("*", 1), ((), 0):
+    huggingface_hub.hf_hub_download("owner/repo", next(iter(hub.files)))
+    for broken in (list(hub.files)[1:], "*"):
         hub.broken = broken
-        assert hub.run().returncode == status
+        with pytest.raises(ModelError, match="failed"):
+            resolve("owner/repo")
+    hub.broken = ()
+    assert ModelFile(resolve("owner/repo")).tensors.keys() == file.tensors.keys()
 
 
 def test_inspect_reads_only_headers(hub):
     paths = {"m-BF16.gguf": model_path("gemma4-moe"), "m-Q8_0.gguf": model_path("gpt-oss")}
     hub.files = {name: path.read_bytes() for name, path in paths.items()}
-    facts = json.loads(hub.pymoe("inspect", "owner/repo", "--json").stdout)
-    local = json.loads(hub.pymoe("inspect", paths["m-BF16.gguf"], "--json").stdout)
+    facts = json_output("inspect", "owner/repo")
+    local = json_output("inspect", paths["m-BF16.gguf"])
     row = next(row for row in facts["quantizations"] if row["name"] == "m-BF16")
     assert (row["bytes"], row["bytes_per_token"], row["fits"]) == (
         local["tensor_bytes"],
