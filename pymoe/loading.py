@@ -1,13 +1,17 @@
 """Opening a model: from a name and settings to a `Model`."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any, Literal
 
 from pymoe.engine.engine import Engine
+from pymoe.errors import InputError
 from pymoe.generation.drafts.sources import DraftSources
+from pymoe.graph.matrix import Matrix
 from pymoe.model import Model
-from pymoe.placement.choice import placement_for
+from pymoe.placement.choice import Placement
+from pymoe.placement.mpi.job import join
 from pymoe.schedules.rules import ExpertLayers
 from pymoe.sources.paths import resolve
 
@@ -26,32 +30,64 @@ def load(
     progress: bool = False,
     parallel: int | None = None,
     cache_ram: int | str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir_size: int | str | None = None,
     chat_template: str | None = None,
     draft: str = "auto",
     draft_model: str | os.PathLike[str] | None = None,
     exact_head: bool = False,
-    repack: bool = False,
+    repack: bool | Literal["auto"] = "auto",
+    distributed: bool = False,
 ) -> Model:
     """Open a GGUF file, a checkpoint folder or a Hub id. `progress` shows downloads and conversions on a terminal.
 
     Under a `memory_budget`, such as "4G", experts are read from the disk as they are picked. A model that does not fit
     gets one unless it is "off". `prefer_resident` then gives experts in memory that lead in the router's logits.
-    Up to `parallel` replies share each step, and earlier prompts are kept for reuse in up to `cache_ram` bytes.
-    `draft` says where guesses of the next tokens come from, and `draft_model` is a draft head or a small model for
-    them. `exact_head` multiplies by the whole output matrix in every step. `repack` copies the weights into an
-    order that is quicker with AVX2.
+    `repack` copies the weights into the layout that this CPU reads fastest: now, never, or with "auto" in the
+    background if they fit. Up to `parallel` replies share each step, and earlier prompts are kept for reuse in up to
+    `cache_ram` bytes, and in up to `cache_dir_size` bytes of `cache_dir` if one is given. `draft` says where guesses of
+    the next tokens come from, and `draft_model` is a draft head or a small model for them. With `exact_head`, those
+    guess from the whole output matrix, and no rough copy is made.
+
+    With `distributed`, the ranks of an MPI job share the model. The call returns on rank 0 alone: the others work for
+    it until it exits, and then exit too.
     """
-    place = placement_for(memory_budget, prefer_resident, repack)
-    engine = Engine(resolve(source, progress), threads, override_kv, (cache_type_k, cache_type_v), place)
-    drafts = DraftSources(
-        engine, draft, None if draft_model is None else resolve(draft_model, progress, heads=True), exact_head
-    )
+    settings = locals().copy()  # what a pickle of the model holds
+    settings |= {name: _anchored(settings[name]) for name in ("source", "draft_model")}
+    settings |= {"expert_layers": None, "progress": False}
+    settings |= {"cache_dir": cache_dir and os.path.abspath(os.path.expanduser(cache_dir))}
+    if cache_dir is not None and distributed:
+        raise InputError("cache_dir cannot be used under MPI: the other ranks would lack the contexts that it restores")
+    if cache_dir is not None and prefer_resident:
+        raise InputError("cache_dir cannot be used with prefer_resident, whose routing depends on what ran before")
+    placement, cache_types = Placement(memory_budget, prefer_resident, repack), (cache_type_k, cache_type_v)
+    leader = join(source, threads is None) if distributed else None
+    path = resolve(source, progress)
+    draft_path = None if draft_model is None else resolve(draft_model, progress, heads=True)
+
+    def settle(engine: Engine, shares: Collection[Matrix] = (), processes: int = 1) -> DraftSources:
+        drafts = DraftSources(engine, draft, draft_path, partial(placement.has_room, engine))
+        placement.apply(engine, drafts.weights, None if exact_head else drafts.prepare_guesses(), shares, processes)
+        return drafts
+
+    if leader:
+        engine, drafts = leader.open(os.fspath(source), path, threads, override_kv, cache_types, placement, settle)
+    else:
+        drafts = settle(engine := Engine(path, threads, override_kv, cache_types))
     return Model(
         engine,
         expert_layers,
         ctx_size,
         parallel=parallel,
         cache_ram=cache_ram,
+        cache_dir=cache_dir,
+        cache_dir_size=cache_dir_size,
         chat_template=chat_template,
         drafts=drafts,
+        reopen=None if distributed else partial(load, **settings | {"override_kv": engine.overrides}),
     )
+
+
+def _anchored(source: object) -> object:
+    """A name that means the same model in any working directory."""
+    return os.path.abspath(source) if isinstance(source, str | os.PathLike) and os.path.exists(source) else source

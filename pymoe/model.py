@@ -14,7 +14,7 @@ import numpy as np
 from pymoe.chat.values import Tools
 from pymoe.engine.engine import Engine
 from pymoe.engine.session_file import read_session
-from pymoe.engine.step import ExpertReads
+from pymoe.engine.store import ExpertReads
 from pymoe.errors import InputError, PymoeError
 from pymoe.files.sizes import parse_size
 from pymoe.generation.drafts.sources import DraftSources
@@ -109,7 +109,7 @@ class Model(Sealed):
     @property
     def expert_reads(self) -> ExpertReads | None:
         """Under a memory budget, the `budget`, `hits`, `misses`, `hit_rate` and `bytes_read` so far. Otherwise None."""
-        return copy.copy(self._engine().placement.reads)
+        return copy.copy(self._engine().store.reads)
 
     @property
     def activity(self) -> Activity:
@@ -344,7 +344,7 @@ class Model(Sealed):
 
     def check_file(self) -> None:
         """Raise `ModelError` if the model runs under a memory budget and its file has changed."""
-        self._engine().placement.check_file()
+        self._engine().store.check_file()
 
     def close(self) -> None:
         """Let go of the file and the threads. A call that is under way in another thread finishes first.

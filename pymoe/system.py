@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 _LINUX = sys.platform == "linux"
-_MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22
+_MADV_DONTNEED, _MADV_HUGEPAGE, _MADV_POPULATE_READ = 4, 14, 22
 _HUGE_PAGE = 2 << 20
-_MPOL_DEFAULT, _MPOL_INTERLEAVE = 0, 3
+_MPOL_DEFAULT, _MPOL_PREFERRED, _MPOL_INTERLEAVE = 0, 1, 3
 _MOST_NODES, _MOST_CPUS = 1024, 8192
 # The C library wraps none of these calls, and each architecture numbers them in its own way.
 _POLICY_CALLS = {
@@ -100,6 +100,15 @@ def prefault(mapped: np.ndarray) -> None:
     _advise(mapped, _MADV_POPULATE_READ)
 
 
+def let_go(mapped: np.ndarray) -> None:
+    """Take rows [rows, row bytes] of a file's map out of this process's memory. They come back if they are read.
+
+    It must never be given other memory, which it would zero.
+    """
+    if len(mapped) and not mapped.flags.writeable:
+        _advise(mapped, _MADV_DONTNEED, (len(mapped) - 1) * mapped.strides[0] + mapped.shape[1])
+
+
 def open_uncached(path: Path) -> int:
     """A descriptor whose reads pass by the page cache, where the file system allows. They must be of whole pages."""
     try:
@@ -120,23 +129,41 @@ def numa_nodes(root: Path = Path("/")) -> dict[int, set[int]]:
     return {node: cpus for node, cpus in nodes.items() if cpus}
 
 
-def spread_threads(handles: Sequence[int]) -> None:
-    """Keep each pthread to one node, in proportion to the nodes' CPUs. The calling thread counts, but stays free."""
+def home_nodes(threads: int) -> list[int]:
+    """The NUMA nodes among which that many threads, and the rows of packed matrices, are divided evenly.
+
+    There are none on a machine of one node, or if an even division would leave a node idle or crowd it.
+    """
     nodes = numa_nodes()
-    homes = [cpus for cpus in nodes.values() for _ in cpus]
-    for number, handle in enumerate(handles if len(nodes) > 1 else (), 1):
-        mask = _bit_mask(homes[number * len(homes) // (len(handles) + 1)], _MOST_CPUS)
+    sizes = [len(cpus) for cpus in nodes.values()]
+    is_even = len(set(sizes)) == 1 or -(-threads // max(len(sizes), 1)) <= min(sizes, default=0)
+    return list(nodes) if 1 < len(nodes) <= threads and is_even else []
+
+
+def spread_threads(handles: Sequence[int]) -> None:
+    """Keep each pthread to one node. The calling thread counts as the first, but stays free.
+
+    Of T threads on N `home_nodes`, node n gets those from T * n // N on. Other nodes get them by their CPUs.
+    """
+    nodes, threads = numa_nodes(), len(handles) + 1
+    seats = [cpus for cpus in nodes.values() for _ in cpus]
+    homes = [seats[number * len(seats) // threads] for number in range(threads)] if len(nodes) > 1 else []
+    if count := len(even := home_nodes(threads)):
+        homes = [nodes[even[((number + 1) * count - 1) // threads]] for number in range(threads)]
+    for handle, cpus in zip(handles, homes[1:], strict=False):
+        mask = _bit_mask(cpus, _MOST_CPUS)
         _libc().pthread_setaffinity_np(ctypes.c_ulong(handle), ctypes.c_size_t(ctypes.sizeof(mask)), mask)
 
 
-def interleave(memory: np.ndarray) -> None:
-    """Deal the pages of reserved memory to the nodes in turn, so that every node's bandwidth serves each matrix."""
+def bind(memory: np.ndarray, node: int | None = None) -> None:
+    """Put the pages of reserved memory on a node, while it has room. With none, deal them to all the nodes in turn."""
     if nodes := _nodes_to_interleave():
-        _policy_call("mbind", memory.ctypes.data, memory.nbytes, _MPOL_INTERLEAVE, nodes, _MOST_NODES + 1, 0)
+        policy = (_MPOL_INTERLEAVE, nodes) if node is None else (_MPOL_PREFERRED, _bit_mask([node], _MOST_NODES))
+        _policy_call("mbind", memory.ctypes.data, memory.nbytes, *policy, _MOST_NODES + 1, 0)
 
 
 def interleave_own_reads() -> None:
-    """The same for the pages of files that the calling thread brings into memory from now on."""
+    """Deal the pages of files that the calling thread brings into memory from now on to the nodes in turn."""
     if nodes := _nodes_to_interleave():
         _policy_call("set_mempolicy", _MPOL_INTERLEAVE, nodes, _MOST_NODES + 1)
 
@@ -168,11 +195,12 @@ def _listed(path: Path) -> set[int]:
     return {number for first, last in ranges for number in range(int(first), int(last or first) + 1)}
 
 
-def _advise(memory: np.ndarray, advice: int) -> None:
+def _advise(memory: np.ndarray, advice: int, size: int | None = None) -> None:
     """Advice may be refused. Unlike `mmap.madvise`, this lets go of the GIL."""
     if _LINUX:
-        before = memory.ctypes.data % mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(memory.ctypes.data - before), ctypes.c_size_t(memory.nbytes + before), advice)
+        start, size = memory.ctypes.data, memory.nbytes if size is None else size
+        before = start % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(start - before), ctypes.c_size_t(size + before), advice)
 
 
 def _mac_number(name: str) -> int:

@@ -181,7 +181,7 @@ def test_idle_threads_sleep():
     before = tasks()
     with pymoe.load(model_path("olmoe"), threads=THREADS) as model:
         model.logits(IDS)
-        model._engine().placement.wait_until_loaded()
+        model._engine().store.wait_until_loaded()
         eventually(lambda: len(tasks() - before) == THREADS - 1)
 
         def activity():

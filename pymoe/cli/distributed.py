@@ -2,41 +2,34 @@
 
 import argparse
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from pymoe.cli.console import note
-from pymoe.engine.engine import Engine
-from pymoe.errors import InputError
-from pymoe.placement.mpi.follower import Follower
-from pymoe.placement.mpi.group import Group
-from pymoe.placement.mpi.leader import Leader
+from pymoe.placement.choice import Placement
+from pymoe.placement.mpi.job import join
+from pymoe.sources.paths import resolve
 
 
 def run_distributed(
     command: Callable[[argparse.Namespace], int | None], args: argparse.Namespace, fail: Callable[[str], object]
 ) -> int | None:
-    group = Group(fail)
-    if group.rank:
-        Follower(group, args.model, own_threads=args.threads is None).follow()
-        return 0
-    leader = Leader(group)
+    """The other ranks part ways here, and not in `load`, so that they never read the input or open a port."""
     try:
-        if group.size == 1:
-            note("note: there is one rank; start more with `mpiexec -n N pymoe ...`, from the MPI that mpi4py uses")
-        if args.threads is None and args.command == "bench":
-            args.threads = [group.default_threads]
-        args.open_shared = partial(_open, leader, args)
-        return command(args)
-    finally:
-        leader.end()
+        group = (leader := join(args.model, args.threads is None, fail)).group
+    except SystemExit:
+        return 0
+    if group.size == 1:
+        note("note: there is one rank; start more with `mpiexec -n N pymoe ...`, from the MPI that mpi4py uses")
+    if args.threads is None and args.command == "bench":
+        args.threads = [group.default_threads]
 
+    def open_shared(threads: int | None, overrides: dict[str, object], cache_types: tuple[str, str]) -> object:
+        placement, path = Placement(args.memory_budget, args.prefer_resident, args.repack), resolve(args.model, True)
 
-def _open(
-    leader: Leader, args: argparse.Namespace, threads: int | None, overrides: Any, cache_types: tuple[str, str]
-) -> Engine:
-    if args.memory_budget not in (None, "off") or args.prefer_resident or args.repack:
-        raise InputError(
-            "--distributed places the experts itself, so --memory-budget, --prefer-resident and --repack do not apply"
-        )
-    return leader.open(args.model, threads, overrides, cache_types, progress=True)
+        def settle(engine: Any, shares: Any, processes: int) -> None:
+            placement.apply(engine, shares=shares, processes=processes)
+
+        return leader.open(str(args.model), path, threads, overrides, cache_types, placement, settle)[0]
+
+    args.open_shared = open_shared
+    return command(args)

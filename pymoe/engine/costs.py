@@ -7,9 +7,12 @@ from typing import NamedTuple
 from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
 from pymoe.graph.attention import Window
 from pymoe.graph.stages import plan_stages
-from pymoe.graph.values import Op, Value
+from pymoe.graph.values import Graph, Op, Value
 from pymoe.kernels import _runtime
 from pymoe.kernels._runtime import Kind
+
+#: About this many of a model's widest values are alive at once.
+_LIVE_VALUES = 4
 
 
 class Cost(NamedTuple):
@@ -53,6 +56,13 @@ def growth(op: Op) -> float:
 def _entry_work(op: Op) -> int:
     assert op.after
     return op.options.get("raters", op.heads) * sum(op.after.options["widths"])
+
+
+def working_bytes(graph: Graph) -> int:
+    """About the memory that each token of a step takes while the step runs."""
+    widths = (op.heads * op.width for op in graph.ops if op.layer is not None and op.kind != Kind.CONSTANT)
+    picks = max((mixture.count * mixture.glu.width for mixture in graph.mixtures.values()), default=0)
+    return 4 * (_LIVE_VALUES * max(widths, default=1) + picks)
 
 
 def weight_bytes(logits: Value, schedule: Sequence[int]) -> int:

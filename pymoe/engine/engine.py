@@ -1,20 +1,19 @@
 """An open model, as the rest of pymoe uses it: its file, graph, runner, schedules and text."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pymoe.engine.layout import CacheLayout
 from pymoe.engine.runner import Runner
-from pymoe.engine.step import ExpertPlacement
+from pymoe.engine.store import Store
 from pymoe.engine.threads import workers
 from pymoe.errors import InputError, ModelError, ScheduleError
 from pymoe.files.metadata import Metadata
 from pymoe.files.model_file import ModelFile
-from pymoe.files.overrides import checked_overrides
-from pymoe.graph.values import Graph
+from pymoe.files.overrides import checked_overrides, refuse_unread
 from pymoe.models import assemble, config_of
 from pymoe.schedules.file import COUNTS_KEY, SCHEDULE_KEY, TRAINED_KEY, parse_document
 from pymoe.schedules.rules import ScheduleRules
@@ -25,7 +24,10 @@ MAX_CONTEXT = 1 << 30
 
 
 class Engine:
-    """Without `place`, nothing reads the weights in before they are used."""
+    """An open model: its file, graph, runner and tokenizer. Its weights are mapped until a `Placement` moves them.
+
+    A small model that drafts for another shares that one's `store`.
+    """
 
     def __init__(
         self,
@@ -33,7 +35,7 @@ class Engine:
         threads: int | None = None,
         override_kv: Mapping[str, Any] | None = None,
         cache_types: tuple[str, str] = ("i16", "i16"),
-        place: Callable[[ModelFile, Graph], ExpertPlacement] | None = None,
+        store: Any = None,
     ) -> None:
         self.file = ModelFile(path)
         stored = self.file.metadata
@@ -57,12 +59,17 @@ class Engine:
         if count_key in self.overrides and self.graph.mixtures:
             self.default_schedule = self._rules(self.file_schedule).make(self.metadata[count_key])
         self.rules = self._rules(self.default_schedule)
+        refuse_unread(self.overrides, stored.typed, built_from.asked | self.metadata.asked)
 
-        layout, pool = CacheLayout(self.graph, *cache_types), workers(threads)
-        self.placement = place(self.file, self.graph) if place else ExpertPlacement()
-        self.runner = Runner(logits, layout, pool, self.placement)
-        # Whoever still runs steps holds the runner, so nothing is taken from under them.
-        weakref.finalize(self.runner, self.placement.close)
+        place, store = (None, store) if isinstance(store, Store) else (store, None)
+        self.store: Store = store or Store(workers(threads))
+        self.placement = self.store
+        self.runner = Runner(logits, CacheLayout(self.graph, *cache_types), self.store)
+        if not store:
+            # Whoever still runs steps holds the runner, so nothing is taken from under them.
+            weakref.finalize(self.runner, self.store.close)
+        if place:
+            place.apply(self)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -1,12 +1,14 @@
 """A graph compiled for the runtime: stages of ops, with a place in memory for every value."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from pymoe import interrupts
 from pymoe.engine.layout import CacheLayout
+from pymoe.engine.store import Held, Store, Transfer
 from pymoe.engine.threads import Workers
 from pymoe.errors import ModelError
 from pymoe.graph.allocation import CACHE_LINE, place, whole_lines
@@ -42,13 +44,27 @@ class Run(NamedTuple):
     earlier: Sequence[int] = ()
 
 
+class Step(_runtime.Step):
+    runs: Sequence[Run]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(run.ids) for run in self.runs)
+
+
+class RouterError(ModelError):
+    """A router met numbers that are not finite. Every MPI rank meets them in the same place."""
+
+
 def step_of(
     runs: Sequence[Run], out: np.ndarray | None = None, forced: np.ndarray | None = None, page_groups: int = 0
-) -> _runtime.Step:
-    return _runtime.Step(runs, page_groups, address(out), address(forced))
+) -> Step:
+    step = Step(runs, page_groups, address(out), address(forced))
+    step.runs = runs
+    return step
 
 
-def bare_step(rows: int, out: np.ndarray) -> _runtime.Step:
+def bare_step(rows: int, out: np.ndarray) -> Step:
     """For a graph that takes its rows as inputs, and has no cache or router."""
     return step_of([Run([0] * rows, wanted=rows)], out)
 
@@ -56,9 +72,7 @@ def bare_step(rows: int, out: np.ndarray) -> _runtime.Step:
 class Program:
     """Runs steps of up to `capacity` tokens, each routed to at most `slots` experts. One thread uses it at a time.
 
-    The outputs of `kept` ops can be read after a run. With `experts_apart`, each layer's "glu" and "down" are two
-    stages of their own that can be run again and again, as experts come and go. Products read the `copies` of
-    the matrices that have one.
+    The outputs of `kept` ops can be read after a run. Products read their matrices wherever the `store` holds them.
     """
 
     def __init__(
@@ -71,44 +85,66 @@ class Program:
         slots: int = 0,
         layout: CacheLayout | None = None,
         kept: Collection[Op] = (),
-        experts_apart: bool = False,
-        copies: Mapping[Matrix, Matrix] | None = None,
+        store: Store | None = None,
         arena: Callable[[int], np.ndarray] = reserve,
     ) -> None:
         self.capacity, self.slots, self.workers, self.output = capacity, slots, workers, output
-        kept_ops, self._copies = set(kept), copies or {}
+        self._kernels, self._layout, self._store = kernels, layout, store or Store(workers)
+        self._version = self._store.version
+        self._held = {op: self._store.held(op) for op in output.graph.ops if op.matrices}
+        fetches = {op: held.fetch for op, (held, *_) in self._held.items() if held and held.fetch}
+        # Experts that come and go need "glu" and "down" as stages of their own, which can be run again and again.
+        kept_ops, experts_apart = set(kept), any(fetch.stages for fetch in fetches.values())
         plan = plan_stages(output.graph, output.op, kept_ops, experts_apart)
         self.stages, self.tail = plan.stages, plan.tail
         self.stage_of = {op: number for number, stage in enumerate(plan.stages) for op in stage}
-        compiled = {op: self._compile(op, layout, op in plan.tail) for op in self.stage_of}
+        self._transfers = self._list_transfers(fetches)
+        self._compiled = {op: self._compile(op) for op in self.stage_of}
 
-        local_bytes, value_bytes = self._place_values(kept_ops, experts_apart)
+        self._local_bytes, value_bytes = self._place_values(kept_ops, experts_apart)
         workspaces, workspace_bytes = place(
-            {op: (stage, stage, compiled[op].workspace_bytes(capacity)) for op, stage in self.stage_of.items()}
+            {op: (stage, stage, self._compiled[op].workspace_bytes(capacity)) for op, stage in self.stage_of.items()}
         )
-        for op, target in compiled.items():
-            whole = Value(output.graph, op, op.heads, op.width, 0, op.width)
-            target.place(
-                [self._place_of(value) for value in op.inputs], self._place_of(whole), value_bytes + workspaces[op]
-            )
-
-        scratch_bytes = max(target.scratch_bytes() for target in compiled.values())
-        room_bytes = -(-(_runtime.ROOM_HEAD + local_bytes + scratch_bytes) // 4096) * 4096
+        self._workspaces = {op: value_bytes + offset for op, offset in workspaces.items()}
+        scratch_bytes = max(target.scratch_bytes() for target in self._compiled.values())
+        self._room_bytes = -(-(_runtime.ROOM_HEAD + self._local_bytes + scratch_bytes) // 4096) * 4096
         self.arena = arena(value_bytes + workspace_bytes)
-        self.rooms = reserve(room_bytes * workers.count)
-        stages = [[compiled[op] for op in stage] for stage in plan.stages]
-        self._program = _runtime.Program(
-            kernels, stages, address(self.arena), address(self.rooms), room_bytes, local_bytes, workers.count
-        )
+        self.rooms = reserve(self._room_bytes * workers.count)
+        self._link(self.stage_of)
 
-    def run(self, step: _runtime.Step, start: int = 0, stop: int | None = None, keep_sums: bool = False) -> None:
-        """Run stages [start, stop). The runtime comes back now and then, which lets Ctrl-C and other models in."""
-        stop = len(self.stages) if stop is None else stop
+    def run(self, step: Step, start: int = 0, stop: int | None = None) -> None:
+        """Run stages [start, stop), with the fetches and exchanges that their ops need."""
+        store, stop, done = self._store, len(self.stages) if stop is None else stop, start
+        store.runs += 1
+        with store.turn.lock:
+            if self._version != store.version:
+                self._follow_store()
+            disk = store.disk if self._transfers else None
+            if disk:
+                disk.begin()
+            for before, own, transfer, op in self._transfers:
+                if start <= own < stop:
+                    self.run_stages(step, done, before)
+                    transfer.run(self, step, op)
+                    done = before + transfer.stages
+            self.run_stages(step, done, stop)
+            if disk:
+                disk.check_file()
+
+    def run_stages(self, step: Step, start: int, stop: int, keep_sums: bool = False) -> None:
+        """Only the runtime's part. It comes back now and then, which lets Ctrl-C and other models in."""
         while start < stop:
             interrupts.allow()
             start, bad_router = self.workers.run(self._program, step, start, stop, keep_sums)
             if bad_router is not None:
-                raise ModelError(f"the router of layer {bad_router} met NaN or infinity; the weights may be damaged")
+                raise RouterError(f"the router of layer {bad_router} met NaN or infinity; the weights may be damaged")
+
+    def rows(self, step: Step, op: Op) -> slice | list[int]:
+        """The step's tokens for which an op runs."""
+        if op not in self.tail or all(run.wanted == len(run.ids) for run in step.runs):
+            return slice(None)
+        ends = accumulate(len(run.ids) for run in step.runs)
+        return [row for run, end in zip(step.runs, ends, strict=True) for row in range(end - run.wanted, end)]
 
     def feed(self, rows: np.ndarray) -> None:
         """Write [tokens, width] to the graph's only input."""
@@ -129,11 +165,41 @@ class Program:
         """For each stage since the last call: nanoseconds, those of them on one thread, and barriers."""
         return self._program.take_timings()
 
-    def _compile(self, op: Op, layout: CacheLayout | None, tail: bool) -> _runtime.Op:
+    def _list_transfers(self, fetches: dict[Op, Transfer]) -> list[tuple[int, int, Transfer, Op]]:
+        """In order, each with the stage that it comes before, and its op's. A "glu" fetches for its "down" too."""
+        found = []
+        for op, stage in self.stage_of.items():
+            if op in fetches and op.kind != Kind.DOWN:
+                found.append((stage, stage, fetches[op], op))
+            if op in self._store.exchanges:
+                found.append((stage + 1, stage, self._store.exchanges[op], op))
+        return sorted(found, key=lambda transfer: transfer[:2])
+
+    def _compile(self, op: Op) -> _runtime.Op:
         slots = self.slots if op.routing or op.kind == Kind.ROUTE else 0
-        options = layout.options(op) if layout else op.options
-        matrices = [_describe(each if op.kind == Kind.EMBED else self._copies.get(each, each)) for each in op.matrices]
-        return _runtime.Op(op.kind, options, matrices, op.layer or 0, op.heads, op.width, slots, tail)
+        options = self._layout.options(op) if self._layout else op.options
+        matrices = list(map(_describe, op.matrices, self._held.get(op, ())))
+        return _runtime.Op(op.kind, options, matrices, op.layer or 0, op.heads, op.width, slots, op in self.tail)
+
+    def _link(self, new: Collection[Op]) -> None:
+        """Give newly compiled ops their places in memory, and hand all the stages to the runtime."""
+        for op in new:
+            operands = [self._place_of(value) for value in op.inputs]
+            self._compiled[op].place(operands, self._place_of(self.output.graph.whole(op)), self._workspaces[op])
+        stages = [[self._compiled[op] for op in stage] for stage in self.stages]
+        memory = address(self.arena), address(self.rooms), self._room_bytes, self._local_bytes
+        self._program = _runtime.Program(self._kernels, stages, *memory, self.workers.count)
+
+    def _follow_store(self) -> None:
+        """Move to the matrices that have been packed since the last run."""
+        with interrupts.Held(firm=True):
+            self._version = self._store.version
+            now = {op: self._store.held(op) for op in self._held}
+            changed = [op for op, held in now.items() if held != self._held[op] and op in self.stage_of]
+            self._held = now
+            self._compiled |= {op: self._compile(op) for op in changed}
+            if changed:
+                self._link(changed)
 
     def _place_values(self, kept: set[Op], experts_apart: bool) -> tuple[int, int]:
         """Values that never leave a row chain get one row in each thread's room, and the others a row per token."""
@@ -187,14 +253,8 @@ def _bytes_of(op: Op, count: int) -> int:
     return count // _GROUP * _runtime.BLOCK_BYTES if op.holds == "blocks" else 4 * count
 
 
-def _describe(matrix: Matrix) -> tuple[int, ...]:
-    tables = address(matrix.addresses), address(matrix.scales), address(matrix.bias)
-    return (
-        *tables,
-        matrix.slices[0].strides[0],
-        matrix.format.id,
-        matrix.count,
-        matrix.rows,
-        matrix.columns,
-        matrix.woven,
-    )
+def _describe(matrix: Matrix, held: Held | None) -> tuple[int, ...]:
+    """`pm_matrix` in csrc/plan.h."""
+    held = held or Held.mapped(matrix)
+    tables = address(held.addresses), address(matrix.scales), address(matrix.bias)
+    return *tables, held.stride, held.type, matrix.count, matrix.rows, matrix.columns, matrix.woven

@@ -1,26 +1,35 @@
 """Putting tokens through a model, one step at a time."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymoe import interrupts
-from pymoe.engine.cache import Context, Storage
-from pymoe.engine.costs import growth
+from pymoe import interrupts, system
+from pymoe.engine.cache import Buffer, Context, Storage
+from pymoe.engine.costs import growth, working_bytes
+from pymoe.engine.head import OutputHead
 from pymoe.engine.layout import TENTATIVE, CacheLayout
 from pymoe.engine.policy import Policy
-from pymoe.engine.program import Program, Run, step_of
-from pymoe.engine.step import ExpertPlacement, Piece, Taps, Work
-from pymoe.engine.threads import Guard, Workers
+from pymoe.engine.program import Program, Run, Step, step_of
+from pymoe.engine.step import Piece, Taps
+from pymoe.engine.store import Store
+from pymoe.engine.threads import Guard
 from pymoe.errors import InputError
-from pymoe.graph.values import Value
+from pymoe.graph.functions import join
+from pymoe.graph.values import Graph, Value
 from pymoe.kernels._runtime import EARLIER
-from pymoe.kernels.isa import chosen_kernels
 from pymoe.schedules.schedule import Schedule
 
-#: Beyond this, a prompt gains little more from sharing each read of the weights.
+#: The tokens of a step, where each picks a quarter of the experts or more. Each expert then gets 128 of them or more,
+#: beyond which a prompt gains little from sharing each read of the weights. Sparser models take longer steps.
 BATCH_TOKENS = 512
+_MOST_LENGTHENING = 8
+#: A longer step's values take at most this share of the available memory.
+_WORKING_SHARE = 1 / 32
 #: `evaluate` never cuts this many tokens into several steps.
 WHOLE_TOKENS = 32
 #: Ctrl-C waits for the stage in progress. A slow core takes about half a second for this many multiply-adds.
@@ -28,27 +37,43 @@ STAGE_WORK = 3e10
 #: The most logits that a step should make: a 262k vocabulary still gets 64 rows.
 LOGIT_BYTES = 64 << 20
 _CACHED_PROGRAMS = 4
+_NOTHING = nullcontext()
+
+
+class States(NamedTuple):
+    """float32 [wanted, width] each: what the output head multiplies, and what a draft head takes."""
+
+    final: np.ndarray
+    drafting: np.ndarray
 
 
 class Runner:
-    """Any thread may call `step`; steps take turns. A step that fails or is interrupted advances no context."""
+    """Any thread may take a step; steps take turns. A step that fails or is interrupted advances no context.
 
-    def __init__(self, logits: Value, layout: CacheLayout, workers: Workers, placement: ExpertPlacement) -> None:
+    The graph of `logits` runs as far as its final states. `head` makes logits of those.
+    """
+
+    def __init__(self, logits: Value, layout: CacheLayout, store: Store) -> None:
         self.logits, self.graph, self.vocab_size = logits, logits.graph, logits.size
-        self.kernels, self.workers, self.placement = chosen_kernels(), workers, placement
+        self.store, self.kernels, self.workers = store, store.kernels, store.workers
         self.storage = Storage(layout)
-        self.batch_tokens = placement.batch_tokens or BATCH_TOKENS
+        self.batch_tokens = _batch_tokens(self.graph)
         self.logit_rows = max(LOGIT_BYTES // (4 * self.vocab_size), 1)
+        #: Wraps every step from its start to its commit: to announce it to other ranks, or to lean its routing.
+        self.around: Callable[[Sequence[Piece], Taps | None], AbstractContextManager[object]] | None = None
+        state = self.graph.names["output_norm"]
+        drafting = self.graph.shared.get("draft_state", state)
+        self.state_width, self.drafting_width = state.size, drafting.size
+        self._output = state.copy() if drafting.op is state.op else join(state.heads(1), drafting)
         self._usual_slots = max((mixture.count for mixture in self.graph.mixtures.values()), default=0)
         self._fixed = {layer: m.fixed for layer, m in self.graph.mixtures.items() if m.fixed is not None}
         self._position_work = max(map(growth, self.graph.ops))
         self._programs: dict[tuple[object, ...], Program] = {}
         self._guard = Guard()
 
-    @property
-    def state(self) -> Value:
-        """What the output matrix multiplies."""
-        return self.graph.names["output_norm"]
+    @cached_property
+    def head(self) -> OutputHead:
+        return OutputHead(self.logits.op.matrices[0], self.logits.op.options["cap"], self.store)
 
     def context(self, schedule: Schedule) -> Context:
         return Context(self.storage, Policy(schedule, self.graph.mixtures))
@@ -73,58 +98,27 @@ class Runner:
             start += len(part)
         return logits
 
-    def step(
-        self,
-        pieces: Sequence[Piece],
-        taps: Taps | None = None,
-        out: np.ndarray | None = None,
-        *,
-        as_states: bool = False,
-        feed: np.ndarray | None = None,
-    ) -> np.ndarray:
-        """Run up to `batch_tokens` tokens from different contexts. Returns their wanted logits or states, in order.
-
-        `feed` is [tokens, width], for a graph with an input.
-        """
-        tokens = sum(len(piece.ids) for piece in pieces)
-        for piece in pieces:
-            self.check_ids(piece.ids)
-            assert 0 <= piece.tentative <= min(len(piece.ids), TENTATIVE)
-            assert 0 <= piece.wanted <= len(piece.ids) and piece.context.storage is self.storage
-        assert 0 < tokens <= self.batch_tokens and len({id(piece.context) for piece in pieces}) == len(pieces)
-        shape = sum(piece.wanted for piece in pieces), self.state.size if as_states else self.vocab_size
-        logits = np.empty(shape, np.float32) if out is None else out
-        assert logits.shape == shape and logits.flags.c_contiguous
-
-        with interrupts.Held(), self._guard.lock:
-            program = self.program(max(_slots_for(piece) for piece in pieces), taps, as_states)
-            if feed is not None:
-                program.feed(feed)
-            forced = self._forced(pieces, tokens, program.slots)
-            states = self.storage.next_states(len(pieces))
-            runs = [
-                Run(
-                    ids,
-                    len(context),
-                    wanted,
-                    context.policy.address,
-                    context.make_room(len(ids)),
-                    context.state.address if context.state else 0,
-                    state.address if state else 0,
-                    context.reach.tentative,
-                    tentative,
-                    context.latest(EARLIER),
-                )
-                for (context, ids, wanted, _, tentative), state in zip(pieces, states, strict=True)
-            ]
-            step = step_of(runs, logits, forced, len(self.storage.page_pools))
-            self.placement.run(Work(program, step, pieces, taps, logits))
-            interrupts.allow()
-            if taps:
-                self._collect(program, taps, tokens)
-            for piece, state in zip(pieces, states, strict=True):
-                piece.context.commit(piece.ids, state, piece.tentative)
+    def step(self, pieces: Sequence[Piece], taps: Taps | None = None, out: np.ndarray | None = None) -> np.ndarray:
+        """Run up to `batch_tokens` tokens from different contexts. Returns their wanted logits, in order."""
+        logits = self._room_for_logits(pieces) if out is None else out
+        assert logits.shape == (sum(piece.wanted for piece in pieces), self.vocab_size) and logits.flags.c_contiguous
+        self._advance(pieces, taps, logits=logits)
         return logits
+
+    def step_for_drafts(
+        self, pieces: Sequence[Piece], taps: Taps | None, whole: Sequence[bool]
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """As `step`, and each piece's states for a draft head: of all its tokens if `whole`, else of the wanted."""
+        logits = self._room_for_logits(pieces)
+        wider = [p._replace(wanted=len(p.ids)) if is_whole else p for p, is_whole in zip(pieces, whole, strict=True)]
+        ends = list(accumulate(piece.wanted for piece in wider))
+        rows = [row for piece, end in zip(pieces, ends, strict=True) for row in range(end - piece.wanted, end)]
+        drafting = self._advance(wider, taps, logits=logits, rows=rows).drafting
+        return logits, [drafting[end - piece.wanted : end] for piece, end in zip(wider, ends, strict=True)]
+
+    def states(self, pieces: Sequence[Piece], taps: Taps | None = None, feed: np.ndarray | None = None) -> States:
+        """A step that makes no logits. `feed` is [tokens, width], for a graph with an input."""
+        return self._advance(pieces, taps, feed)
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if not len(ids):
@@ -133,24 +127,23 @@ class Runner:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise InputError(f"the token id {wrong} is not in the vocabulary; expected 0 to {self.vocab_size - 1}")
 
-    def program(self, slots: int = 0, taps: Taps | None = None, as_states: bool = False) -> Program:
+    def program(self, slots: int = 0, taps: Taps | None = None, capacity: int = 0) -> Program:
         """Taps get a program of their own, so the ordinary one carries nothing for them."""
         slots = max(self._usual_slots, 1) if slots <= self._usual_slots else 1 << (slots - 1).bit_length()
-        key = (slots, as_states, *((taps.routing, *taps.names) if taps else ()))
+        key = (slots, capacity, *((taps.routing, *taps.names) if taps else ()))
         program = self._programs.pop(key, None)
         if program is None:
             kept = [self.graph.names[name].op for name in taps.names] if taps else []
             kept += [mixture.route for mixture in self.graph.mixtures.values()] if taps and taps.routing else []
             program = Program(
-                self.state if as_states else self.logits,
+                self._output,
                 self.kernels,
                 self.workers,
-                capacity=self.batch_tokens,
+                capacity=capacity or self.batch_tokens,
                 slots=slots,
                 layout=self.storage.layout,
                 kept=kept,
-                experts_apart=self.placement.pauses,
-                copies=self.placement.copies,
+                store=self.store,
             )
             if len(self._programs) == _CACHED_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
@@ -158,11 +151,79 @@ class Runner:
         return program
 
     def step_tokens(self, position: int) -> int:
-        """Fewer deep in a context, where attention is nearly all the work. Reading from a disk pays for long steps."""
-        if self.placement.batch_tokens:
+        """How many tokens of a prompt to take at once from that position.
+
+        Fewer deep in a context, where attention is nearly all the work. Reading from a disk pays for long steps.
+        """
+        if self.store.disk:
             return self.batch_tokens
         most = STAGE_WORK * self.workers.count / max(self._position_work * position, 1)
         return int(min(self.batch_tokens, max(most, WHOLE_TOKENS)))
+
+    def _room_for_logits(self, pieces: Sequence[Piece]) -> np.ndarray:
+        return np.empty((sum(piece.wanted for piece in pieces), self.vocab_size), np.float32)
+
+    def _advance(
+        self,
+        pieces: Sequence[Piece],
+        taps: Taps | None,
+        feed: np.ndarray | None = None,
+        logits: np.ndarray | None = None,
+        rows: list[int] | slice = slice(None),
+    ) -> States:
+        """The one step. Before it commits, the head fills any `logits` from those `rows` of the final states."""
+        tokens = wanted = slots = 0
+        for piece in pieces:
+            self.check_ids(piece.ids)
+            assert 0 <= piece.tentative <= min(len(piece.ids), TENTATIVE)
+            assert 0 <= piece.wanted <= len(piece.ids) and piece.context.storage is self.storage
+            tokens, wanted, slots = tokens + len(piece.ids), wanted + piece.wanted, max(slots, _slots_for(piece))
+        varied = Policy(taps.variation.schedule, self.graph.mixtures) if taps and taps.variation else None
+        assert len(pieces) == 1 if varied else 0 < tokens <= self.batch_tokens
+        assert len({id(piece.context) for piece in pieces}) == len(pieces)
+        out = np.empty((wanted, self._output.size), np.float32)
+        states = States(out[:, : self.state_width], out[:, -self.drafting_width :])
+
+        with interrupts.Held(), self._guard.lock:
+            program = self.program(max(slots, varied.slots), taps, tokens) if varied else self.program(slots, taps)
+            if feed is not None:
+                program.feed(feed)
+            forced = self._forced(pieces, tokens, program.slots)
+            buffers = self.storage.next_states(len(pieces))
+            step = step_of(list(map(_run_of, pieces, buffers)), out, forced, len(self.storage.page_pools))
+            with self.around(pieces, taps) if self.around else _NOTHING:
+                if taps and varied:
+                    self._run_varied(program, step, pieces[0].context.policy, varied, taps, states.final)
+                else:
+                    program.run(step)
+                if logits is not None and len(logits):
+                    self.head(states.final[rows], logits)
+                    self.store.has_answered = True
+                interrupts.allow()
+                if taps:
+                    self._collect(program, taps, tokens)
+                for piece, buffer in zip(pieces, buffers, strict=True):
+                    piece.context.commit(piece.ids, buffer, piece.tentative)
+        return states
+
+    def _run_varied(
+        self, program: Program, step: Step, policy: Policy, varied: Policy, taps: Taps, final: np.ndarray
+    ) -> None:
+        """Branch off before each layer's router, so that the layers below it run only once."""
+        assert taps.variation
+        done = 0
+        for layer in sorted(taps.variation.layers):
+            stage = program.stage_of[self.graph.mixtures[layer].route]
+            program.run(step, done, stage)
+            # Caches and states need no saving: a stage that runs again writes the same places anew.
+            arena, record, done = program.arena.copy(), policy.records[layer].copy(), stage
+            try:
+                policy.records[layer] = varied.records[layer]
+                program.run(step, stage)
+            finally:
+                program.arena[:], policy.records[layer] = arena, record
+            taps.varied[layer] = final.copy()
+        program.run(step, done)
 
     def _forced(self, pieces: Sequence[Piece], tokens: int, slots: int) -> np.ndarray | None:
         if not self._fixed and not any(piece.forced or piece.context.policy.schedule.forced for piece in pieces):
@@ -187,6 +248,30 @@ class Runner:
             used = np.arange(counts.max()) < counts[:, None]
             taps.experts.setdefault(layer, []).append(np.where(used, experts[:, : used.shape[1]], -1))
             taps.weights.setdefault(layer, []).append(np.where(used, weights[:, : used.shape[1]], np.float32(0)))
+
+
+def _batch_tokens(graph: Graph) -> int:
+    sparsity = max((mixture.experts / max(mixture.count, 1) for mixture in graph.mixtures.values()), default=1)
+    tokens = BATCH_TOKENS * min(round(sparsity / 4), _MOST_LENGTHENING)
+    if tokens > BATCH_TOKENS:
+        tokens = min(tokens, int(_WORKING_SHARE * system.available_memory()) // working_bytes(graph) // 64 * 64)
+    return max(tokens, BATCH_TOKENS)
+
+
+def _run_of(piece: Piece, next_state: Buffer | None) -> Run:
+    context = piece.context
+    return Run(
+        piece.ids,
+        len(context),
+        piece.wanted,
+        context.policy.address,
+        context.make_room(len(piece.ids)),
+        context.state.address if context.state else 0,
+        next_state.address if next_state else 0,
+        context.reach.tentative,
+        piece.tentative,
+        context.latest(EARLIER),
+    )
 
 
 def _slots_for(piece: Piece) -> int:

@@ -86,7 +86,7 @@ def fill_rows(layout: CacheLayout, group: int, page: np.ndarray, used: int, take
 
 def cache_traits(engine: Engine) -> dict[str, Any]:
     """Everything but the schedule that decides what a cache holds."""
-    engine.placement.check_file()
+    engine.store.check_file()
     prefix, layout = f"{engine.config.architecture}.", engine.runner.storage.layout
     keys = (key for key in engine.metadata if key.startswith(prefix) and key != f"{prefix}expert_used_count")
     return {

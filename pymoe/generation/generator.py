@@ -49,7 +49,7 @@ class Generator:
         slots = min(SLOTS, engine.runner.batch_tokens // 2) if slots is None else slots
         cache = PrefixCache(default_cache_bytes(engine) if cache_bytes is None else cache_bytes)
         self.reuse = PrefixReuse(engine.runner, cache, files)
-        self.scheduler = Scheduler(Steps(engine.runner, self.reuse, slots, self.drafts.head), self.reuse)
+        self.scheduler = Scheduler(Steps(engine.runner, self.reuse, slots), self.reuse)
         self._turns = Turns(self.scheduler)
         cache.max_entries = max(cache.max_entries, 8 * slots)
 

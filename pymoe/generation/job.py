@@ -11,7 +11,6 @@ import numpy as np
 
 from pymoe.chat.constraints import Constraint
 from pymoe.engine.cache import Context
-from pymoe.engine.head import Logits
 from pymoe.engine.step import Taps
 from pymoe.errors import InputError
 from pymoe.generation.drafts.drafter import Drafter
@@ -47,8 +46,6 @@ class Job:
         self._most, self._writer, self._tokenizer = most, writer, tokenizer
         self._sampler, self._constraint = Sampler(sampling, prompt, partial(_spelling, tokenizer)), constraint
         self._new_drafters, self.drafters = new_drafters, new_drafters()
-        self._needs_all = bool(request.hooks) or request.alternatives is not None
-        self._reach = sampling.reach
         #: The prompt and the tokens generated, without one that ends generation.
         self.ids = list(prompt)
         #: The first token of the prompt whose log-probability is wanted, or else the end.
@@ -128,14 +125,13 @@ class Job:
         start = self.scored + len(self.prompt_logprobs)
         self.prompt_logprobs += map(self._logprob, logits, self.prompt[start : start + len(logits)])
 
-    def advance(self, step: Logits, row: int) -> None:
+    def advance(self, logits: np.ndarray) -> None:
         """Take the row of logits that follows `ids`."""
         if not self._most:
             return self._emit("length", None, None, [])
         if not self.sampled:
             self._constraint = self._constraint.copy()
         allowed = self._constraint.allowed()
-        logits = step.whole[row] if self._needs_all or allowed is not None else step.row(row, self._reach)
         token = self._sample(logits, allowed)
         ends = token in self._tokenizer.stop_ids
         self.sampled += 1

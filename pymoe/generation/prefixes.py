@@ -131,8 +131,7 @@ class PrefixCache:
 
 def default_cache_bytes(engine: Engine) -> int:
     """A quarter of the memory that the weights leave. The system counts mapped weights as available."""
-    reads, available = engine.placement.reads, available_memory()
-    weights = reads.budget if reads else sum(tensor.nbytes for tensor in engine.file.tensors.values())
+    weights, available = engine.store.weight_bytes, available_memory()
     return max(available - weights, available // 8) // 4
 
 

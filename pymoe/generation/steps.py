@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from pymoe import interrupts
-from pymoe.engine.head import Logits, OutputHead
 from pymoe.engine.layout import TENTATIVE
 from pymoe.engine.runner import Runner
 from pymoe.engine.step import Piece
 from pymoe.errors import InputError, PymoeError
-from pymoe.generation.drafts.lengths import Offer, StepCosts
+from pymoe.generation.drafts.speculation import Speculation
 from pymoe.generation.job import Job
 from pymoe.generation.reuse import PrefixReuse
 from pymoe.results import Activity
@@ -28,11 +26,11 @@ Batch = Sequence[tuple[Job, Piece]]
 class Steps:
     """Plans a step, runs it, and gives each job its logits. One thread uses it at a time."""
 
-    def __init__(self, runner: Runner, reuse: PrefixReuse, slots: int, head: OutputHead | None = None) -> None:
+    def __init__(self, runner: Runner, reuse: PrefixReuse, slots: int) -> None:
         if not hasattr(slots, "__index__") or not 1 <= slots <= runner.batch_tokens // 2:
             raise InputError(f"the number of parallel replies is {slots!r}; expected 1 to {runner.batch_tokens // 2}")
-        self._runner, self._reuse, self._head = runner, reuse, head
-        self.totals, self._costs = Activity(slots), StepCosts()
+        self._runner, self._reuse = runner, reuse
+        self.totals, self._speculation = Activity(slots), Speculation(runner)
 
     def take(self, active: list[Job]) -> None:
         batch = self._plan(active)
@@ -52,7 +50,8 @@ class Steps:
             elif job.has_begun or self._reuse.start(job, active, readers):
                 readers.append(job)
         if not readers:
-            return self._with_drafts(batch)
+            jobs = [job for job, _ in batch]
+            return list(zip(jobs, self._speculation.extend(jobs, [piece for _, piece in batch]), strict=True))
         runner, oldest = self._runner, readers[0]
         room, rows = self._prompt_room(len(batch)), runner.logit_rows
         kept = min(oldest.unread, max(room // _SHARE, 1))
@@ -68,7 +67,7 @@ class Steps:
         if not decoding:
             return self._runner.batch_tokens
         share = max(self._runner.batch_tokens // _SHARE, 1)
-        return share if self._runner.placement.reads else min(share, SHARED_STEP_TOKENS)
+        return share if self._runner.store.reads else min(share, SHARED_STEP_TOKENS)
 
     def _prompt_piece(self, job: Job, most: int, rows: int) -> Piece | None:
         """The prompt's next chunk, of at most `most` tokens, and with logits for at most `rows` of them.
@@ -86,28 +85,6 @@ class Steps:
         wanted = max(stop - first_wanted, 0)
         return Piece(job.context, job.ids[start:stop], wanted, tentative=tentative) if stop > start else None
 
-    def _with_drafts(self, batch: Batch) -> Batch:
-        """Add guesses of the next tokens. Each reply's most promising drafter competes for the step's room."""
-        room, best = min(self._runner.batch_tokens, self._runner.logit_rows) - len(batch), []
-        for job, _ in batch:
-            most = min(TENTATIVE, job.room - 1, room)
-            offers = [(Offer(drafter.chances(job.ids, most), drafter.seconds), drafter) for drafter in job.drafters]
-            if len(offers) > 1:
-                offers.sort(key=lambda pair: -self._costs.best_lengths(pair[:1], most)[0])
-            best.append(offers[0] if offers else (Offer(()), None))
-        if not any(offer.chances for offer, _ in best):
-            return batch
-        drafted, (_, lengths) = [], self._costs.best_lengths([offer for offer, _ in best], room)
-        for (job, piece), (_, drafter), length in zip(batch, best, lengths, strict=True):
-            start = time.perf_counter()
-            try:
-                draft = drafter.propose(piece.context, job.ids, length) if drafter and length else []
-            except (PymoeError, MemoryError):  # a damaged drafter is no reason to lose the reply
-                draft, job.drafters = [], []
-            job.decode_seconds += time.perf_counter() - start
-            drafted.append((job, Piece(piece.context, [*piece.ids, *draft], 1 + len(draft), tentative=len(draft))))
-        return drafted
-
     def _evaluate(self, batch: Batch) -> None:
         start = time.perf_counter()
         try:
@@ -122,7 +99,7 @@ class Steps:
                 self._evaluate([member])
             return
         row, were_decoding = 0, [job.is_decoding for job, _ in batch]
-        with interrupts.Held(firm=True):  # logits may yet have to be computed
+        with interrupts.Held(firm=True):  # the contexts have advanced, so every job must follow
             for (job, piece), own in zip(batch, states, strict=True):
                 try:
                     self._record(job, piece, logits, row, own)
@@ -131,7 +108,7 @@ class Steps:
                 row += piece.wanted
         seconds = time.perf_counter() - start
         if all(were_decoding):
-            self._costs.record(row, seconds)
+            self._speculation.costs.record(row, seconds)
         self.totals.steps += 1
         self.totals.seconds += seconds
         for (job, _), was_decoding in zip(batch, were_decoding, strict=True):
@@ -140,21 +117,15 @@ class Steps:
             else:
                 job.prompt_seconds += seconds
 
-    def _run(self, batch: Batch) -> tuple[Logits, Sequence[np.ndarray | None]]:
-        """The wanted logits, and each piece's final states if the model has a use for them."""
+    def _run(self, batch: Batch) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
+        """The wanted logits, and each piece's final states if a drafter has a use for them."""
         pieces, taps = [piece for _, piece in batch], batch[0][0].taps
-        if self._head is None:
-            return Logits(self._runner.step(pieces, taps)), [None] * len(batch)
-        wider = [
-            piece._replace(wanted=len(piece.ids)) if any(drafter.reads_prompt for drafter in job.drafters) else piece
-            for job, piece in batch
-        ]
-        rows = self._runner.step(wider, taps, as_states=True)
-        states = [rows[start:stop] for start, stop in pairwise(accumulate((p.wanted for p in wider), initial=0))]
-        wanted = [own[len(own) - piece.wanted :] for own, piece in zip(states, pieces, strict=True)]
-        return self._head.logits(np.concatenate(wanted)), states
+        if not any(drafter.reads_states for job, _ in batch for drafter in job.drafters):
+            return self._runner.step(pieces, taps), [None] * len(batch)
+        whole = [any(drafter.reads_prompt for drafter in job.drafters) for job, _ in batch]
+        return self._runner.step_for_drafts(pieces, taps, whole)
 
-    def _record(self, job: Job, piece: Piece, logits: Logits, row: int, states: np.ndarray | None) -> None:
+    def _record(self, job: Job, piece: Piece, logits: np.ndarray, row: int, states: np.ndarray | None) -> None:
         before = job.sampled
         if not job.is_decoding:
             self._read(job, piece, logits, row)
@@ -162,7 +133,7 @@ class Steps:
             kept = self._verify(job, piece, logits, row)
             states = None if states is None else states[:kept]
         else:
-            job.advance(logits, row)
+            job.advance(logits[row])
         self.totals.generated_tokens += job.sampled - before
         if job.finish_reason:
             return
@@ -174,28 +145,28 @@ class Steps:
         if job.sampled >= job.checkpoints.in_reply:
             self._reuse.keep_reply(job)
 
-    def _read(self, job: Job, piece: Piece, logits: Logits, row: int) -> None:
+    def _read(self, job: Job, piece: Piece, logits: np.ndarray, row: int) -> None:
         """Record a piece of a prompt, and sample after its last."""
         if not job.has_begun and not job.sampled:
             self.totals.cached_tokens += job.reuse.cached
         self.totals.prompt_tokens += len(piece.ids)
         job.has_begun = True
         if job.scored < len(job.ids):
-            job.score(logits.whole[row : row + piece.wanted])
+            job.score(logits[row : row + piece.wanted])
         if piece.tentative:
             self._reuse.keep_checkpoint(job)
         if not job.unread:
             job.is_decoding = True
-            job.advance(logits, row + piece.wanted - 1)
+            job.advance(logits[row + piece.wanted - 1])
 
-    def _verify(self, job: Job, piece: Piece, logits: Logits, row: int) -> int:
+    def _verify(self, job: Job, piece: Piece, logits: np.ndarray, row: int) -> int:
         """Sample on for as long as the draft has the same tokens. Returns how many of the piece's tokens stay."""
         kept = 1
         try:
-            job.advance(logits, row)
+            job.advance(logits[row])
             while kept < len(piece.ids) and not job.finish_reason and job.ids[-1] == piece.ids[kept]:
                 kept += 1
-                job.advance(logits, row + kept - 1)
+                job.advance(logits[row + kept - 1])
         finally:
             piece.context.rewind(len(piece.context) - len(piece.ids) + kept)
         job.drafted, job.accepted = job.drafted + piece.tentative, job.accepted + kept - 1

@@ -95,8 +95,8 @@ class FeedForward:
 
     @classmethod
     def of(cls, mixture: Mixture) -> "FeedForward":
-        """A layer's experts, to be run in another graph, from their own bytes wherever a placement keeps them."""
-        up, *gate, down = (replace(matrix) for matrix in mixture.matrices)  # copies have new tables of addresses
+        """A layer's experts, to be run in another graph."""
+        up, *gate, down = mixture.matrices
         settings = (mixture.glu.options[name] for name in ("activation", "limit", "weights_input"))
         return cls(up, gate[0] if gate else None, down, *settings)
 

@@ -1,12 +1,21 @@
-"""Weights as the kernels reach them: through a table of addresses."""
+"""Weights as a graph names them: views of a file's bytes. The store says where the kernels find them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from pymoe.files.formats import Format
+
+
+class Key(NamedTuple):
+    type: int
+    rows: int
+    columns: int
+    stride: int
+    addresses: bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +29,8 @@ class Matrix:
     #: float32 [slices], a factor on the product, and float32 [slices, rows], added after it.
     scales: np.ndarray | None = field(default=None, repr=False)
     bias: np.ndarray | None = field(default=None, repr=False)
-    #: The bytes are in the order of csrc/kernels/weaving.h, which only products can read.
+    #: The slices that another rank computes. They stand in the list only to keep the others' numbers.
+    absent: frozenset[int] = frozenset()
     woven: bool = False
 
     @property
@@ -43,12 +53,28 @@ class Matrix:
     def quantized(self) -> bool:
         return self.format.block > 1
 
+    @property
+    def stride(self) -> int:
+        return self.slices[0].strides[0]
+
+    @property
+    def present(self) -> list[int]:
+        return [index for index in range(self.count) if index not in self.absent]
+
     @cached_property
     def addresses(self) -> np.ndarray:
-        """Where each slice is. Whoever holds experts elsewhere rewrites these between runs; 0 means "not here"."""
+        """Where each slice begins, or 0 if it is absent."""
         if isinstance(self.slices, np.ndarray):
-            return (self.slices.ctypes.data + np.arange(self.count) * self.slices.strides[0]).astype(np.uintp)
-        return np.array([part.ctypes.data for part in self.slices], np.uintp)
+            found = (self.slices.ctypes.data + np.arange(self.count) * self.slices.strides[0]).astype(np.uintp)
+        else:
+            found = np.array([part.ctypes.data for part in self.slices], np.uintp)
+        found[list(self.absent)] = 0
+        return found
+
+    @cached_property
+    def key(self) -> Key:
+        """Equal for matrices that view the same bytes alike, whatever their scales and biases."""
+        return Key(self.format.id, self.rows, self.columns, self.stride, self.addresses.tobytes())
 
     def row_range(self, start: int, stop: int) -> "Matrix":
         whole = self.slices

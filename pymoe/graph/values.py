@@ -56,6 +56,8 @@ class Mixture:
     limit: int
     #: int32 [vocabulary, count], where the token id fixes the experts.
     fixed: np.ndarray | None = None
+    #: The matrices as the file has them, where the ops multiply only one rank's share.
+    whole: tuple[Matrix, ...] = ()
 
     @property
     def experts(self) -> int:
@@ -64,7 +66,7 @@ class Mixture:
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         """Up, gate if there is one, and down."""
-        return self.glu.matrices + self.down.matrices
+        return self.whole or self.glu.matrices + self.down.matrices
 
     @property
     def expert_bytes(self) -> int:
@@ -88,7 +90,11 @@ class Graph:
         fields = {name: rest.pop(name) for name in ("matrices", "holds", "routing", "after") if name in rest}
         inputs = tuple(value and self._held(value) for value in inputs)
         self.ops.append(Op(kind, inputs, heads, width, rest, layer=self.layer, **fields))
-        return Value(self, self.ops[-1], heads, width, 0, width)
+        return self.whole(self.ops[-1])
+
+    def whole(self, op: Op) -> "Value":
+        """All of an op's output."""
+        return Value(self, op, op.heads, op.width, 0, op.width)
 
     def share(self, key: Any, value: "Value") -> None:
         self.shared[key] = self._held(value)

@@ -1,1 +1,1 @@
-"""Where a model's experts live: in the mapped file, on the disk, or on several machines."""
+"""Deciding each matrix's share, layout and home, and moving it there. pymoe/engine/store.py records the result."""

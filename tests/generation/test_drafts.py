@@ -96,9 +96,9 @@ def test_draft_heads_give_the_logits_of_llama_cpp(case, tmp_path):
     model = pymoe.load(path, threads=2, draft_model=head)
     runner, (drafter,) = model._engine().runner, model._generator().drafts.drafters("head")
     context, draft, found = runner.context(model.schedule), [], []
-    drafter.follow(context, ids, runner.step([Piece(context, ids[:-1], len(ids) - 1)], as_states=True))
-    for state in islice(drafter.states(context, ids, draft), 3):
-        found.append(drafter._head.whole(state)[0])
+    drafter.follow(context, ids, runner.states([Piece(context, ids[:-1], len(ids) - 1)]).drafting)
+    for output, state in islice(drafter.states(context, ids, draft), 3):
+        found.append(output(state)[0])
         draft.append(int(found[-1].argmax()))
     # llama.cpp's logits for Gemma's model itself are 0.046 from ours. A position off by one gives 1.2.
     assert distance(np.array(found), wanted) <= (0.06 if case == "gemma4" else THRESHOLD)

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -201,15 +203,17 @@ def test_a_prompt_is_scored_in_full_even_if_it_is_cached(count):
 @pytest.mark.parametrize("case", ["qwen3moe", "qwen35moe"])
 def test_a_reply_that_fails_harms_no_other(case, monkeypatch):
     model = load(case)
-    placement, expected = model._engine().placement, alone(case, ids(9))
-    run = placement.run
+    expected = alone(case, ids(9))
 
-    def run_and_fail(work):
-        run(work)
-        if any(len(piece.context) > 3 and max(piece.context.policy.schedule) == 1 for piece in work.pieces):
-            raise pymoe.ModelError("bad router")
+    @contextmanager
+    def fail_in_the_head(pieces, taps):
+        if any(len(piece.context) > 3 and max(piece.context.policy.schedule) == 1 for piece in pieces):
+            with mock.patch.object(model.engine.runner, "head", side_effect=pymoe.ModelError("bad router")):
+                yield
+        else:
+            yield
 
-    monkeypatch.setattr(placement, "run", run_and_fail)
+    monkeypatch.setattr(model.engine.runner, "around", fail_in_the_head)
     bad_step, bad_hook = begin(model, ids(4), experts=1), begin(model, ids(4, 1), logits_processor=lambda *_: 1 / 0)
     assert begin(model, ids(9)).result().logprobs == expected
     with pytest.raises(pymoe.ModelError, match="bad router"):

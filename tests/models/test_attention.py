@@ -10,7 +10,7 @@ from gguf import quants
 
 from pymoe.engine.layout import CACHE_TYPES, CacheLayout
 from pymoe.engine.runner import Runner
-from pymoe.engine.step import ExpertPlacement
+from pymoe.engine.store import Store
 from pymoe.engine.threads import workers
 from pymoe.files.formats import format_named
 from pymoe.graph.attention import Window, attend, remember
@@ -70,7 +70,8 @@ def looked_up(graph, array):
 
 
 def runner_for(answers, types, threads):
-    runner = Runner(answers, CacheLayout(answers.graph, *types), workers(threads), ExpertPlacement())
+    runner = Runner(answers.named("output_norm"), CacheLayout(answers.graph, *types), Store(workers(threads)))
+    runner.head = lambda states, out: np.copyto(out, states)
     runner.check_ids = lambda ids: None  # there are more rows than outputs
     return runner, runner.context(Schedule([0]))
 

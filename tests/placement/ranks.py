@@ -13,9 +13,7 @@ import pymoe
 from pymoe.engine.step import Piece, Taps
 from pymoe.placement.mpi import shares
 from pymoe.placement.mpi.follower import Follower
-from pymoe.placement.mpi.group import Group
-from pymoe.placement.mpi.leader import Leader
-from pymoe.placement.mpi.sharing import SharedExperts
+from pymoe.placement.mpi.sharing import Exchange
 
 BRANCHING_CASES = ["gemma4-moe", "qwen35moe", "nemotron-puzzle"]
 
@@ -50,11 +48,8 @@ def jobs(folder):
     for case in BRANCHING_CASES:
         yield case, model_path(case), lambda model, case=case: {"branches": branches(model, case)}
     yield "damaged", folder / "damaged.gguf", survive
-    yield "interrupted", model_path("qwen3moe"), interrupt
+    yield "interrupted", model_path("qwen35moe"), interrupt
     yield "wide", folder / "wide.gguf", lambda model: {"routed": model.tap(range(9), "blk.0.routed")["blk.0.routed"]}
-    shares._PANEL_ROWS = 8  # several blocks, as at full size, with some left over
-    for case in ("gpt-oss", "llama4", "nemotron-puzzle"):
-        yield f"{case} in blocks", model_path(case), lambda model, case=case: golden(model, case)
     yield "quantised", model_path("gpt-oss-mxfp4"), lambda model: golden(model, "gpt-oss-mxfp4")
 
 
@@ -67,45 +62,47 @@ def survive(model):
 
 
 def interrupt(model):
-    with mock.patch.object(SharedExperts, "_exchanges", press_ctrl_c):
+    """A recurrent state cannot be rewound, so all ranks must agree on whether the interrupted step took place."""
+    session = model.session()
+    session.eval([1, 2])
+    with mock.patch.object(Exchange, "run", press_ctrl_c):
         try:
-            model.logits([1, 2, 3])
+            session.eval([3, 4])
             return {}
         except KeyboardInterrupt:
             pass
-    return {"afterwards": model.logits([1, 2, 3])}
+    return {"afterwards": session.eval([1, 2, 3, 4, 5][len(session) :])}
 
 
-def press_ctrl_c(*arguments, exchanges=SharedExperts._exchanges):
+def press_ctrl_c(*arguments, run=Exchange.run):
     signal.raise_signal(signal.SIGINT)
-    return exchanges(*arguments)
+    run(*arguments)
 
 
-def run_all(group, folder):
-    found = {}
+def follow_and_forget(follower, follow=Follower.follow):
+    follow(follower)
+    assert not follower.runners and len(follower.contexts) <= 1, (follower.runners, follower.contexts)
+
+
+def run_all(folder, block):
+    """Experts of these models are one block of 32. With smaller blocks they are cut, as at full size."""
+    shares._PANEL_ROWS, Follower.follow, found = block, follow_and_forget, {}
     for name, path, job in jobs(folder):
-        if group.rank:
-            (follower := Follower(group, path)).follow()
-            assert not follower.runners and len(follower.contexts) <= 1, (name, follower.runners, follower.contexts)
-        else:
-            leader = Leader(group)
-            found |= {f"{name}/{key}": value for key, value in job(pymoe.Model(leader.open(path, 1))).items()}
-            leader.end()
-    if not group.rank:
-        np.savez(folder / "found.npz", **found)
+        with pymoe.load(path, threads=1, distributed=True) as model:
+            found |= {f"{name}/{key}": value for key, value in job(model).items()}
+    np.savez(folder / "found.npz", **found)
 
 
-def lose_a_rank(group, how):
-    if group.rank:
-        Follower._pieces = lambda *_: os.kill(os.getpid(), getattr(signal, how))
-        Follower(group, model_path("qwen3moe")).follow()
-    else:
-        pymoe.Model(Leader(group).open(model_path("qwen3moe"), 1)).logits([1])
+def lose_a_rank(how):
+    Follower._pieces = lambda *_: os.kill(os.getpid(), getattr(signal, how))
+    model = pymoe.load(model_path("qwen3moe"), threads=1, distributed=True)
+    print("opened", flush=True)
+    model.logits([1])
+    print("answered", flush=True)
 
 
 if __name__ == "__main__":
-    group = Group(lambda message: print(message, file=sys.stderr, flush=True))
     if sys.argv[1].startswith("SIG"):
-        lose_a_rank(group, sys.argv[1])
+        lose_a_rank(sys.argv[1])
     else:
-        run_all(group, Path(sys.argv[1]))
+        run_all(Path(sys.argv[1]), int(sys.argv[2]))

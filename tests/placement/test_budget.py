@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
 import pytest
 from golden_models import CASES, MOE_CASES, expected, model_path
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pymoe
@@ -19,7 +21,8 @@ from pymoe.engine.step import Piece, Taps
 from pymoe.files.model_file import ModelFile
 from pymoe.files.reader import Reader
 from pymoe.files.writer import write_gguf
-from pymoe.placement.disk.division import Footprint, format_size, parse_size
+from pymoe.placement.disk import tables
+from pymoe.placement.disk.division import Footprint
 from pymoe.placement.disk.slots import ABSENT, Slots
 
 IDS = expected("qwen3moe")["tokens"].tolist()
@@ -96,9 +99,57 @@ def test_a_prompt_reads_each_expert_once_and_a_large_cache_never_again():
 
 
 def test_embedding_rows_are_forgotten_and_read_again(monkeypatch):
-    monkeypatch.setattr("pymoe.placement.disk.streaming._TABLE_BYTES", 10_000)
+    monkeypatch.setattr("pymoe.placement.disk.tables._TABLE_BYTES", 10_000)
     model = pymoe.load(model_path("qwen3moe"), memory_budget="1G")
     assert np.array_equal(decode(model, IDS[:8] * 2), pymoe.load(model_path("qwen3moe")).logits(IDS[:8] * 2))
+
+
+@settings(max_examples=15)
+@given(st.lists(st.lists(st.integers(0, 12), min_size=1, max_size=4), min_size=1, max_size=4))
+def test_a_step_fetches_the_very_rows_that_its_hashes_name(steps):
+    """A tiny table lies in a sector or two, so here only the rows that were asked for are left whole."""
+    mapped, model = (_hashing_model(budget) for budget in ("off", "20M"))
+    boundary = next(op.options["boundary"] for op in model._engine().graph.ops if "boundary" in op.options)
+    sessions, run = (mapped.session(), model.session()), tables.Table.run
+
+    def run_exactly(table, *arguments):
+        table._forget()
+        run(table, *arguments)
+        rows = table._memory[table._whole.lead :][: table._whole.size].reshape(-1, table._stride)
+        rows[[row for row in range(len(rows)) if row not in table._rows]] = 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tables.Table, "run", run_exactly)
+        for step in steps:
+            assert np.array_equal(*(each.eval([17 * id if id > 2 else boundary for id in step]) for each in sessions))
+
+
+@cache
+def _hashing_model(budget):
+    return pymoe.load(model_path("qwen4exp"), threads=1, memory_budget=budget)
+
+
+def test_a_thread_generates_after_the_main_thread_has_returned():
+    program = f"""
+import pymoe, threading
+model = pymoe.load({str(model_path("qwen3moe"))!r}, threads=1, memory_budget="20M")
+def work():
+    threading.main_thread().join()
+    print(model.generate([30, 31], 8, temperature=0).tokens)
+threading.Thread(target=work).start()
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert json.loads(printed) == pymoe.load(model_path("qwen3moe")).generate([30, 31], 8, temperature=0).tokens
+
+
+def test_a_draft_head_shares_the_budget_or_is_left_out():
+    path = model_path("glm4moe")
+    with pytest.raises(pymoe.InputError, match="no room for its draft head"):
+        pymoe.load(path, memory_budget=budget("glm4moe", 0), draft="head")
+    drafting, plain = (pymoe.load(path, memory_budget="1G", draft=mode) for mode in ("head", "off"))
+    replies = [model.generate(IDS, 9, seed=0, ignore_eos=True) for model in (drafting, plain)]
+    assert replies[0] == replies[1] and replies[0].timings.drafted_tokens
+    assert drafting.expert_reads.misses > plain.expert_reads.misses
 
 
 @pytest.mark.parametrize("case", ["qwen3moe", "deepseek2", "deepseek3"])
@@ -168,8 +219,9 @@ def test_a_forked_child_reads_with_threads_of_its_own():
 
 
 def test_a_model_that_does_not_fit_gets_a_budget(monkeypatch):
-    path, available = model_path("qwen3moe"), budget("qwen3moe", 0.6)
-    assert pymoe.load(path).expert_reads is None
+    model = pymoe.load(path := model_path("qwen3moe"))
+    available = model.engine.store.weight_bytes
+    assert model.expert_reads is None
     monkeypatch.setattr("pymoe.system.available_memory", lambda: available)
     assert 0.5 * available < pymoe.load(path).expert_reads.budget < available
     assert pymoe.load(path, memory_budget="off").expert_reads is None
@@ -198,14 +250,6 @@ def test_the_parts_stay_within_the_budget(share):
 def _puzzle_footprint():
     engine = pymoe.load(model_path("nemotron-puzzle"))._engine()
     return Footprint(engine.file, engine.graph)
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [("1500M", 1500 << 20), ("4g", 4 << 30), (" 1.5 GiB ", 3 << 29), ("2KB", 2048), ("77", 77), (9, 9)],
-)
-def test_sizes(text, size):
-    assert parse_size(text) == size <= parse_size(format_size(size))
 
 
 @pytest.mark.parametrize("size", ["", "G", "-1G", "0", "4X", "1e9", "nan", "4 G B", "9" * 400, 0, -5, True, 1.5, b"4G"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -63,24 +64,24 @@ def wide(tmp_path_factory):
     return MODELS["gpt-oss"].but(keys, types=("Q4_K", "Q6_K")).write(tmp_path_factory.mktemp("wide") / "wide.gguf")
 
 
-@pytest.fixture(scope="module", params=[2, 3], ids="{} ranks".format)
+@pytest.fixture(scope="module", params=[(2, 32), (3, 8)], ids="{0[0]} ranks, blocks of {0[1]}".format)
 def found(request, tmp_path_factory, wide):
     folder = tmp_path_factory.mktemp("ranks")
     shutil.copy(wide, folder)
     altered(folder / "damaged.gguf", "blk.1.ffn_gate_inp.weight", b"\xff")
-    result = mpiexec("-n", request.param, sys.executable, "-m", "mpi4py", HERE / "ranks.py", folder)
+    ranks, block = request.param
+    result = mpiexec("-n", ranks, sys.executable, "-m", "mpi4py", HERE / "ranks.py", folder, block)
     assert result.returncode == 0, result.stderr
     with np.load(folder / "found.npz") as arrays:
         return dict(arrays)
 
 
 @needs_mpi
-@pytest.mark.parametrize("name", [*CASES, "gpt-oss in blocks", "llama4 in blocks", "nemotron-puzzle in blocks"])
-def test_golden_logits(found, name):
-    case = name.removesuffix(" in blocks")
+@pytest.mark.parametrize("case", CASES)
+def test_golden_logits(found, case):
     for key in ["logits"] + ["schedule_logits"] * (case in MOE_CASES):
-        assert distance(found[f"{name}/{key}"], expected(case)[key]) <= threshold(case)
-    assert np.array_equal(found[f"{name}/pieces"], found[f"{name}/logits"][44:])
+        assert distance(found[f"{case}/{key}"], expected(case)[key]) <= threshold(case)
+    assert np.array_equal(found[f"{case}/pieces"], found[f"{case}/logits"][44:])
 
 
 @needs_mpi
@@ -108,7 +109,8 @@ def test_ranks_stay_in_step_after_an_error(found):
 
 @needs_mpi
 def test_ctrl_c_waits_for_the_end_of_the_step(found):
-    assert distance(found["interrupted/afterwards"], pymoe.load(model_path("qwen3moe")).logits([1, 2, 3])) < REORDERED
+    wanted = pymoe.load(model_path("qwen35moe")).logits([1, 2, 3, 4, 5])[-1]
+    assert distance(found["interrupted/afterwards"], wanted) < REORDERED
 
 
 @needs_mpi
@@ -160,8 +162,9 @@ def test_ranks_must_hold_the_same_model(tmp_path, exists, message):
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
 def test_a_lost_rank_ends_the_job(how):
     result = mpiexec("-n", 2, sys.executable, HERE / "ranks.py", how, PYMOE_MPI_TIMEOUT="1")
-    assert result.returncode != 0
-    assert "has not answered for 1 s" in result.stderr if how == "SIGSTOP" else result.stdout + result.stderr
+    assert result.returncode != 0 and "opened" in result.stdout and "answered" not in result.stdout
+    causes = "rank 1 on .* has not answered for 1 s" + "|signal 9|exit code: 9" * (how == "SIGKILL")
+    assert re.search(causes, result.stdout + result.stderr, re.IGNORECASE)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_pages_are_interleaved_over_several_nodes(monkeypatch, nodes, policy):
         pytest.skip("memory policies are not allowed here, or one is set")
     monkeypatch.setattr(system, "numa_nodes", lambda: {node: {node} for node in range(nodes)})
     reserved, other, seen = system.reserve(1 << 16), system.reserve(1 << 16), []
-    system.interleave(reserved)
+    system.bind(reserved)
     loader = threading.Thread(target=lambda: (system.interleave_own_reads(), seen.append(policy_of(other))))
     loader.start()
     loader.join()

@@ -27,8 +27,8 @@ class Rate:
 class Drafter(ABC):
     """`ids` are the reply's so far. The `context` holds all of them but the last."""
 
-    #: Whether `follow` needs the states of the prompt's tokens too.
-    reads_prompt = False
+    #: Whether `follow` needs the model's states, and whether it needs those of all the prompt's tokens too.
+    reads_states = reads_prompt = False
     #: What proposing one token takes.
     seconds = 0.0
 
@@ -40,4 +40,4 @@ class Drafter(ABC):
     def propose(self, context: Context, ids: list[int], count: int) -> list[int]: ...
 
     def follow(self, context: Context, ids: list[int], states: np.ndarray | None) -> None:  # noqa: B027
-        """After each step, with the final states [tokens, width] of the tokens that the context has gained."""
+        """After each step, with the states [tokens, width] of the tokens that the context has gained."""

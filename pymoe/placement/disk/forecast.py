@@ -4,13 +4,14 @@ import random
 import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 from pymoe import system
-from pymoe.files.model_file import ModelFile
-from pymoe.files.reader import Reader
+from pymoe.engine.crew import Crew
 from pymoe.placement.disk.division import Division, Footprint, slot_bytes
-from pymoe.placement.disk.streaming import READERS
+from pymoe.placement.disk.fetching import READERS
+from pymoe.placement.weights import Files
 
 #: About a tenth of a second from a solid-state disk.
 _SAMPLE_BYTES = 256 << 20
@@ -19,23 +20,24 @@ _MOST_REQUESTS = 1024
 
 def disk_bytes(footprint: Footprint, division: Division, schedule: Sequence[int]) -> float:
     """Read for each token, if routers pick evenly. Real ones have favourites, and so read less."""
-    running = [mixture for mixture in footprint.mixtures if schedule[mixture.layer]]
+    running = [(layer, count) for layer in footprint.layers if (count := schedule[layer.down.layer or 0])]
     rivals: Counter[int] = Counter()
-    for mixture in running:
-        rivals[slot_bytes(mixture)] += mixture.experts
+    for layer, _ in running:
+        rivals[slot_bytes(layer)] += layer.matrices[0].count
     missing = {size: max(1 - division.slots[size] / count, 0) for size, count in rivals.items()}
-    return sum(schedule[mixture.layer] * mixture.expert_bytes * missing[slot_bytes(mixture)] for mixture in running)
+    return sum(count * layer.expert_bytes * missing[slot_bytes(layer)] for layer, count in running)
 
 
-def disk_speed(file: ModelFile, footprint: Footprint, sample_bytes: int = _SAMPLE_BYTES) -> float:
+def disk_speed(footprint: Any, sample_bytes: Any = _SAMPLE_BYTES) -> float:
     """Bytes a second, in reading experts at random as a budget does."""
-    matrices = [matrix for mixture in footprint.mixtures for matrix in mixture.matrices]
+    if isinstance(sample_bytes, Footprint):
+        footprint, sample_bytes = sample_bytes, _SAMPLE_BYTES
+    matrices = [matrix for layer in footprint.layers for matrix in layer.matrices]
     count = min(sample_bytes // max(matrix.slice_bytes for matrix in matrices) + 1, _MOST_REQUESTS)
     views = (matrix.slices[random.randrange(matrix.count)] for matrix in random.choices(matrices, k=count))
-    extents = [extent for view in views if (extent := footprint.locator.extent(view))]
-    reader, memory = Reader(file, direct=True), system.reserve(max(extent.span for extent in extents))
+    extents = list(map(footprint.extent, views))
+    files, memory = Files(footprint, direct=True), system.reserve(max(extent.span for extent in extents))
     memory.fill(0)
-    with ThreadPoolExecutor(READERS) as threads:
-        start = time.perf_counter()
-        list(threads.map(lambda extent: reader.read(extent, memory), extents))  # nobody looks at the bytes
-        return sum(extent.size for extent in extents) / (time.perf_counter() - start)
+    start = time.perf_counter()
+    Crew(READERS, "pymoe-reader").run([partial(files.read, each, memory) for each in extents])  # the bytes go unused
+    return sum(extent.size for extent in extents) / (time.perf_counter() - start)

@@ -26,15 +26,17 @@ class Group:
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError):  # the second if mpi4py finds no MPI library
-            raise PymoeError("--distributed needs MPI: pip install 'pymoe-runtime[mpi]'") from None
+            raise PymoeError("running distributed needs MPI: pip install 'pymoe-runtime[mpi]'") from None
         self._world = MPI.COMM_WORLD
         self.rank: int = self._world.Get_rank()
         self.size: int = self._world.Get_size()
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         #: Held from an order to the end of its work, so that threads of rank 0 take turns.
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         seats = self._world.allgather((MPI.Get_processor_name(), system.usable_cpus()))
         self._hosts = [host for host, _ in seats]
+        #: The ranks on this machine, this one included.
+        self.neighbours = self._hosts.count(self._hosts[self.rank])
         #: This rank's part of the cores that it shares with others.
         self.default_threads = max(system.default_threads() // seats.count(seats[self.rank]), 1)
         self._spin_seconds = _SPIN_SECONDS if seats.count(seats[self.rank]) <= system.cpu_limit() else 0
@@ -46,18 +48,18 @@ class Group:
         self._finish([(rank, self._world.isend(message, rank, _ORDER)) for rank in self.others])
 
     def next_order(self) -> Any:
-        """A server may be idle for days, so this has no time limit."""
+        """Wait for rank 0's next order. There is no timeout, since a server may be idle for days."""
         return self._receive(0, _ORDER)
 
     def report(self, message: object) -> None:
         self._world.send(message, 0, _REPORT)
 
     def reports(self) -> dict[int, Any]:
-        """Nor has this: a rank may be fetching its model."""
+        """Collect a report from each rank. There is no timeout, since a rank may be downloading its model."""
         return {rank: self._receive(rank, _REPORT) for rank in self.others}
 
     def add_up(self, parts: Sequence[np.ndarray], total: np.ndarray) -> None:
-        """`parts` has an array for each rank, of which this rank's is filled.
+        """Sum an array over all ranks. `parts` has one for each rank, of which this rank's is filled.
 
         The sum is taken in the order of ranks: MPI's reductions need not give every rank the same bits.
         """

@@ -4,99 +4,154 @@ import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
 
 from pymoe.engine.engine import Engine
-from pymoe.engine.step import Piece, Work
-from pymoe.errors import ModelError, PymoeError
-from pymoe.files.model_file import ModelFile
-from pymoe.graph.values import Graph
+from pymoe.engine.head import OutputHead
+from pymoe.engine.product import Product
+from pymoe.engine.program import RouterError
+from pymoe.engine.step import Piece, Taps
+from pymoe.engine.store import Store
+from pymoe.errors import InputError, ModelError, PymoeError
+from pymoe.graph.matrix import Matrix
 from pymoe.interrupts import Held
+from pymoe.placement.choice import Placement
 from pymoe.placement.mpi.group import Group
-from pymoe.placement.mpi.orders import Append, Open, Order, Step, traits
-from pymoe.placement.mpi.sharing import SharedExperts
-from pymoe.sources.paths import resolve
+from pymoe.placement.mpi.orders import Append, Multiply, Open, Order, Step, Task, traits
+from pymoe.placement.mpi.shares import head_rows
+from pymoe.placement.mpi.sharing import share
+from pymoe.schedules.schedule import Schedule
+
+Settled = TypeVar("Settled")
 
 
 class _Ticket:
-    """The other ranks keep what has this number for as long as the ticket lives."""
+    """The other ranks keep what has this number for as long as the ticket lives. A context's names its schedule."""
 
-    def __init__(self, number: int, dropped: deque[int]) -> None:
-        self.number = number
+    def __init__(self, number: int, dropped: deque[int], schedule: Schedule | None) -> None:
+        self.number, self.schedule = number, schedule
         weakref.finalize(self, dropped.append, number)
 
 
 class Leader:
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._numbers, self._ended = itertools.count(), False
+        self._numbers, self._ended, self._process = itertools.count(), False, os.getpid()
         # Tickets die on any thread and at any time, so word of that waits for the next order.
         self._dropped: deque[int] = deque()
 
     def open(
         self,
-        source: str | os.PathLike[str],
-        threads: int | None = None,
-        override_kv: Mapping[str, Any] | None = None,
-        cache_types: tuple[str, str] = ("i16", "i16"),
-        progress: bool = False,
-    ) -> Engine:
-        """Every rank opens the model that it was given, and all must turn out to be the same."""
-        group, ticket, path = self.group, self.ticket(), resolve(source, progress)
-        with group.lock:
-            self.order(Open(ticket.number, threads, override_kv, cache_types))
+        source: str,
+        path: Path,
+        threads: int | None,
+        override_kv: Mapping[str, Any] | None,
+        cache_types: tuple[str, str],
+        placement: Placement,
+        settle: Callable[[Engine, set[Matrix], int], Settled],
+    ) -> tuple[Engine, Settled]:
+        """Every rank opens its copy of `source`, which is at `path` here, and all must turn out to be the same.
+
+        `settle` places this rank's weights, given its shares and the number of ranks on its machine.
+        """
+        if placement.prefer_resident:
+            raise InputError("ranks must route alike, so experts that are in memory cannot be preferred under MPI")
+        group, ticket = self.group, self.ticket()
+        engine = Engine(path, group.default_threads if threads is None else threads, override_kv, cache_types)
+        runner, whole = engine.runner, engine.runner.head
+        with self._turn():
+            self._order(Open(ticket.number, source, threads, override_kv, cache_types, placement))
             try:
-                count = group.default_threads if threads is None else threads
-                engine = Engine(path, count, override_kv, cache_types, lambda *parts: _Leading(self, ticket, *parts))
-                ours = traits(engine)
+                shares = share(engine, group)
+                runner.head = _SharedHead(self, ticket, whole, runner.logits.op.matrices[0], engine.store)
+                runner.around = partial(self._announcing, ticket, engine.store)
+                settled, ours = settle(engine, shares, group.neighbours), traits(engine)
             finally:
                 reports = group.reports()
         for rank, theirs in reports.items():
             if isinstance(theirs, str):
                 raise PymoeError(f"{group.name(rank)}: {theirs}")
             for trait, value in ours.items():
-                if (found := theirs.get(trait)) != value:
+                if (found := theirs.traits.get(trait)) != value:
                     raise ModelError(f"{group.name(rank)} differs in its {trait}: it has {found}, and rank 0 {value}")
-        return engine
+            runner.batch_tokens = min(runner.batch_tokens, theirs.batch_tokens)
+        return engine, settled
 
     def end(self) -> None:
         """Let the other ranks go."""
+        if self._process == os.getpid():
+            with self.group.lock:
+                if not self._ended:
+                    self._order(None)
+                self._ended = True
+
+    def ticket(self, schedule: Schedule | None = None) -> _Ticket:
+        return _Ticket(next(self._numbers), self._dropped, schedule)
+
+    @contextmanager
+    def together(self, task: Callable[[], Task]) -> Iterator[None]:
+        """Order a task, and do this rank's part in the block. Ctrl-C waits until the ranks can end in good order."""
+        with Held(firm=True), self._turn():
+            try:
+                self._order(task())
+                yield
+            except RouterError:
+                raise
+            except BaseException as error:
+                self.group.fail(f"rank 0 was stopped in the middle of a step by {error!r}")
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._process != os.getpid():
+            raise PymoeError("a model that is shared among ranks cannot be used after a fork")
         with self.group.lock:
-            self.order(None)
-            self._ended = True
+            if self._ended:
+                raise PymoeError("the other ranks have ended")
+            yield
 
-    def ticket(self) -> _Ticket:
-        return _Ticket(next(self._numbers), self._dropped)
-
-    def order(self, task: Open | Step | None) -> None:
-        """The caller holds the group's lock."""
-        if self._ended:
-            raise PymoeError("the other ranks have ended")
+    def _order(self, task: Task) -> None:
         self.group.order(Order(task, {self._dropped.popleft() for _ in range(len(self._dropped))}))
 
-
-class _Leading(SharedExperts):
-    def __init__(self, leader: Leader, ticket: _Ticket, file: ModelFile, graph: Graph) -> None:
-        super().__init__(file, graph, leader.group)
-        self._leader, self._ticket = leader, ticket
-
-    def run(self, work: Work) -> None:
-        if any(len(piece.context) and piece.context.ticket is None for piece in work.pieces):
+    def _announcing(
+        self, model: _Ticket, store: Store, pieces: Sequence[Piece], taps: Taps | None
+    ) -> AbstractContextManager[None]:
+        store.check_file()
+        if any(len(piece.context) and piece.context.ticket is None for piece in pieces):
             raise PymoeError("the other ranks do not have this context, which was restored from a file")
-        taps = (list(work.taps.names), work.taps.routing) if work.taps else None
-        with Held(firm=True), self._group.lock:  # until the ranks can end in good order
-            try:
-                self._leader.order(Step(self._ticket.number, [self._announce(piece) for piece in work.pieces], taps))
-                super().run(work)
-            except PymoeError:
-                raise  # every rank meets a damaged router in the same place
-            except BaseException as error:
-                self._group.fail(f"rank 0 was stopped in the middle of a step by {error!r}")
+        return self.together(lambda: Step(model.number, list(map(self._append, pieces)), taps and taps.asked()))
 
-    def _announce(self, piece: Piece) -> Append:
+    def _append(self, piece: Piece) -> Append:
         """Forks inherit a context's ticket, so the one that it gives up here lives on only if one of them needs it."""
-        context = piece.context
-        origin = context.ticket.number if len(context) else context.policy.schedule
-        context.ticket = self._leader.ticket()
-        return Append(origin, len(context), context.ticket.number, list(piece.ids), *piece[2:])
+        context, schedule = piece.context, piece.context.policy.schedule
+        origin, context.ticket = context.ticket if len(context) else None, self.ticket(schedule)
+        changed = None if origin and origin.schedule is schedule else schedule
+        return Append(
+            origin and origin.number, changed, len(context), context.ticket.number, list(piece.ids), *piece[2:]
+        )
+
+
+class _SharedHead(OutputHead):
+    """Each rank multiplies its own rows of the output matrix, and this one gathers the logits."""
+
+    def __init__(self, leader: Leader, model: _Ticket, whole: OutputHead, own: Matrix, store: Store) -> None:
+        super().__init__(whole.matrix, whole.cap, store)
+        self._leader, self._model, self.product = leader, model, Product.of(own, store, whole.cap)
+
+    def __call__(self, states: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        group, vocabulary = self._leader.group, self.matrix.rows
+        out = np.empty((len(states), vocabulary), np.float32) if out is None else out
+        rows = [head_rows(vocabulary, rank, group.size) for rank in range(group.size)]
+        targets = [out[:, its.start : its.stop] for its in rows]
+        parts = targets if len(out) == 1 else [np.empty(target.shape, np.float32) for target in targets]
+        with self._leader.together(lambda: Multiply(self._model.number, states)):
+            self.product(states, out=parts[0])
+            group.collect({rank: parts[rank] for rank in group.others})
+        if parts is not targets:
+            np.concatenate(parts, axis=1, out=out)
+        return out

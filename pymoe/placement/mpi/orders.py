@@ -2,30 +2,41 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pymoe._version import __version__
 from pymoe.engine.engine import Engine
-from pymoe.ops import isa
+from pymoe.engine.step import Taps
+from pymoe.placement.choice import Placement
 from pymoe.schedules.schedule import Schedule
 
 
 class Open(NamedTuple):
-    """Open the model once more. The answer is its `traits`, or the text of an error."""
+    """Open a model. The answer is `Opened`, or the text of an error."""
 
     model: int
+    source: str
     threads: int | None
     override_kv: Mapping[str, Any] | None
     cache_types: tuple[str, str]
+    placement: Placement
+
+
+class Opened(NamedTuple):
+    traits: dict[str, str]
+    #: The longest step that the rank has room for.
+    batch_tokens: int
 
 
 class Append(NamedTuple):
     """One piece of a step. A context gets a new number in every step, so a number stands for a fixed content."""
 
-    #: The context that this one was forked from or goes on from, or the schedule of a new one.
-    origin: int | Schedule
+    #: The context that this one was forked from or goes on from, if any.
+    origin: int | None
+    #: Its schedule, unless that is the origin's.
+    schedule: Schedule | None
     #: How many of the origin's tokens it keeps.
     length: int
     number: int
@@ -38,14 +49,24 @@ class Append(NamedTuple):
 class Step(NamedTuple):
     model: int
     pieces: list[Append]
-    #: The names and the routing flag of the taps, which decide for which tokens the last layer runs.
-    taps: tuple[Sequence[str], bool] | None
+    #: They decide for which tokens the last layer runs, and how often.
+    taps: Taps | None
+
+
+class Multiply(NamedTuple):
+    """Hand in the logits of these final states, for the rank's rows of the output matrix."""
+
+    model: int
+    states: np.ndarray
+
+
+Task: TypeAlias = Open | Step | Multiply | None
 
 
 class Order(NamedTuple):
     """With no task, the job is over. `dropped` numbers the models and contexts that no later order will name."""
 
-    task: Open | Step | None
+    task: Task
     dropped: set[int]
 
 
@@ -57,5 +78,5 @@ def traits(engine: Engine) -> dict[str, str]:
         "version of pymoe": __version__,
         "weights": engine.file.fingerprint[:12],
         "metadata": hashlib.sha256(repr(sorted(keys)).encode()).hexdigest()[:12],
-        "instruction set (PYMOE_ISA chooses it)": isa(),
+        "instruction set (PYMOE_ISA chooses it)": engine.store.kernels.name,
     }

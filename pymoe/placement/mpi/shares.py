@@ -6,17 +6,13 @@ that is whole experts per rank.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from pymoe import system
-from pymoe.errors import PymoeError
-from pymoe.files.model_file import ModelFile
-from pymoe.files.reader import Locator, Reader
 from pymoe.graph.matrix import Matrix
-from pymoe.graph.values import Graph, Mixture, Op, Value
+from pymoe.graph.values import Graph, Mixture, Value
 
 #: The kernels take this many rows at a time.
 _PANEL_ROWS = 32
@@ -41,26 +37,21 @@ def head_rows(rows: int, rank: int, ranks: int) -> range:
     return range(rows * rank // ranks, rows * (rank + 1) // ranks)
 
 
-def keep_share(file: ModelFile, graph: Graph, rank: int, ranks: int) -> None:
-    """Afterwards each layer's "down" gives the rank's part of the sum, with the "down" that it comes `after`, if any.
+def keep_share(logits: Value, rank: int, ranks: int) -> set[Matrix]:
+    """Make the graph's ops multiply only the rank's share, and return those matrices. They are views of the file.
 
-    The head writes the logits of the rank's rows at the start of each row of the output.
+    Afterwards each layer's "down" gives the rank's part of the sum, with the "down" that it comes `after`, if any.
     """
-    needed = sum(mixture.experts * mixture.expert_bytes for mixture in graph.mixtures.values()) // ranks
-    if needed > (available := system.available_memory()):
-        raise PymoeError(
-            f"a rank's share of the experts is {needed >> 20:,} MiB, but {available >> 20:,} MiB are available; "
-            "use more machines"
-        )
-    source = _Source(file)
-    for mixture in graph.mixtures.values():
-        _keep_experts(source, graph, mixture, rank, ranks)
-    head = graph.ops[-1]
-    (matrix,), rows = head.matrices, head_rows(head.width, rank, ranks)
-    head.matrices = (_keep_rows(source, matrix, len(rows), {0: rows.start}),)
+    graph, head = logits.graph, logits.op
+    for layer, mixture in graph.mixtures.items():
+        graph.mixtures[layer] = replace(mixture, whole=mixture.matrices)
+        _keep_experts(graph, mixture, rank, ranks)
+    rows = head_rows(head.width, rank, ranks)
+    head.matrices = (_keep_rows(head.matrices[0], len(rows), {0: rows.start}),)
+    return {matrix for op in graph.ops if op.routing or op is head for matrix in op.matrices}
 
 
-def _keep_experts(source: "_Source", graph: Graph, mixture: Mixture, rank: int, ranks: int) -> None:
+def _keep_experts(graph: Graph, mixture: Mixture, rank: int, ranks: int) -> None:
     glu, down = mixture.glu, mixture.down
     whole_glu, (whole_down,) = glu.matrices, down.matrices
     block = whole_down.format.block if whole_down.quantized else math.gcd(glu.width, _PANEL_ROWS)
@@ -72,65 +63,27 @@ def _keep_experts(source: "_Source", graph: Graph, mixture: Mixture, rank: int, 
         graph.ops[place:place] = pairs[1]
         down.after = pairs[1][1]
     for (first, second), (width, starts) in zip(pairs, parts, strict=True):
-        first.width, first.matrices = width, tuple(_keep_rows(source, matrix, width, starts) for matrix in whole_glu)
-        second.inputs = (value_of(graph, first), *second.inputs[1:])
-        second.matrices = (_keep_columns(source, whole_down, width, starts),)
+        first.width, first.matrices = width, tuple(_keep_rows(matrix, width, starts) for matrix in whole_glu)
+        hidden, routing = second.inputs
+        assert hidden
+        second.inputs = replace(hidden, op=first, width=width, step=width), routing
+        second.matrices = (_keep_columns(whole_down, width, starts),)
 
 
-def value_of(graph: Graph, op: Op) -> Value:
-    return Value(graph, op, op.heads, op.width, 0, op.width)
+def _keep_rows(matrix: Matrix, rows: int, starts: Starts) -> Matrix:
+    def cut(wholes: np.ndarray | Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [whole[starts.get(expert, 0) :][:rows] for expert, whole in enumerate(wholes)]
+
+    return _share(matrix, cut(matrix.slices), None if matrix.bias is None else np.stack(cut(matrix.bias)), starts)
 
 
-def _keep_rows(source: "_Source", matrix: Matrix, rows: int, starts: Starts) -> Matrix:
-    bias = None
-    if matrix.bias is not None:
-        bias = np.stack([whole[starts.get(expert, 0) :][:rows] for expert, whole in enumerate(matrix.bias)])
-    shape = rows, matrix.slices[0].shape[1]
-    return _compact(matrix, shape, starts, bias, lambda whole, start: source.read(whole[start : start + rows]))
-
-
-def _keep_columns(source: "_Source", matrix: Matrix, columns: int, starts: Starts) -> Matrix:
-    bias = None
+def _keep_columns(matrix: Matrix, columns: int, starts: Starts) -> Matrix:
+    bias, size = None, matrix.format.row_bytes
     if matrix.bias is not None:  # added once, by whoever has the expert's first block
         bias = np.stack([whole * (starts.get(expert) == 0) for expert, whole in enumerate(matrix.bias)])
-    size = matrix.format.row_bytes(columns)
-
-    def cut(whole: np.ndarray, start: int) -> np.ndarray:
-        return source.read(whole)[:, matrix.format.row_bytes(start) :][:, :size]
-
-    return _compact(matrix, (matrix.rows, size), starts, bias, cut)
+    slices = [whole[:, size(starts.get(expert, 0)) :][:, : size(columns)] for expert, whole in enumerate(matrix.slices)]
+    return _share(matrix, slices, bias, starts)
 
 
-def _compact(
-    matrix: Matrix,
-    shape: tuple[int, int],
-    starts: Starts,
-    bias: np.ndarray | None,
-    cut: Callable[[np.ndarray, int], np.ndarray],
-) -> Matrix:
-    memory = system.reserve(max(len(starts), 1) * math.prod(shape)).reshape(-1, *shape)
-    system.interleave(memory)
-    held = dict(zip(starts, memory, strict=False))
-    for expert, start in starts.items():
-        held[expert][:] = cut(matrix.slices[expert], start)
-    slices = [held.get(expert, memory[0]) for expert in range(matrix.count)]
-    share = Matrix(f"{matrix.name.removesuffix('.weight')}_part", matrix.format, slices, matrix.scales, bias)
-    share.addresses[[expert for expert in range(matrix.count) if expert not in held]] = 0
-    return share
-
-
-class _Source:
-    """Reads instead of touching the map, where a fault would bring the other ranks' neighbouring bytes in too."""
-
-    def __init__(self, file: ModelFile) -> None:
-        self._locator, self._reader = Locator(file), Reader(file, direct=False)
-        self._buffer = system.reserve(0)
-
-    def read(self, view: np.ndarray) -> np.ndarray:
-        """The result lasts until the next call."""
-        if (extent := self._locator.extent(view)) is None:
-            return view
-        if extent.span > len(self._buffer):
-            self._buffer = system.reserve(extent.span)
-        self._reader.read(extent, self._buffer)
-        return self._buffer[extent.lead :][: extent.size].reshape(view.shape)
+def _share(matrix: Matrix, slices: list[np.ndarray], bias: np.ndarray | None, starts: Starts) -> Matrix:
+    return replace(matrix, slices=slices, bias=bias, absent=frozenset(range(matrix.count)).difference(starts))

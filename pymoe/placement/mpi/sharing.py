@@ -1,81 +1,64 @@
-"""Experts that live on all the ranks of a group, a part of each on each."""
+"""Running a model of which each rank of a group holds a share."""
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pymoe.engine.program import Program
-from pymoe.engine.step import Work
-from pymoe.files.model_file import ModelFile
-from pymoe.graph.values import Graph, Op
-from pymoe.placement.mapped import MappedExperts
+from pymoe.engine.engine import Engine
+from pymoe.engine.program import Program, Step
+from pymoe.graph.matrix import Matrix
+from pymoe.graph.values import Op
 from pymoe.placement.mpi.group import Group
-from pymoe.placement.mpi.shares import head_rows, keep_share, value_of
+from pymoe.placement.mpi.shares import keep_share
 
 
-class _Exchange(NamedTuple):
-    down: Op
-    #: The stage before which it takes place.
-    stop: int
-    #: [tokens, width] each: the rank's sums, those of its odd blocks, and room for every rank's.
+def share(engine: Engine, group: Group) -> set[Matrix]:
+    """Cut a model down to this rank's share, with an exchange after each layer's experts. Returns the shares."""
+    shares = keep_share(engine.runner.logits, group.rank, group.size)
+    downs = [mixture.down for mixture in engine.graph.mixtures.values()]
+    engine.store.exchanges |= dict.fromkeys(downs, Exchange(group))
+    return shares
+
+
+class _Views(NamedTuple):
+    """[tokens, width] each: the rank's sums, those of its odd blocks, and room for every rank's."""
+
     sums: np.ndarray
-    odd: np.ndarray
+    odd: np.ndarray | np.float32
     parts: list[np.ndarray]
 
 
-class SharedExperts(MappedExperts):
-    """Every rank runs the same step at the same time. Only rank 0 gets whole logits."""
+class Exchange:
+    """Turns each rank's part of the experts' sum into the whole. Every rank runs the same step at the same time."""
 
-    def __init__(self, file: ModelFile, graph: Graph, group: Group) -> None:
-        keep_share(file, graph, group.rank, group.size)
-        super().__init__(file, graph)
-        self._group = group
-        self._sums = [
-            (mixture.down, [value_of(graph, op) for op in (mixture.down, mixture.down.after) if op])
-            for mixture in graph.mixtures.values()
-        ]
-        self._prepared: tuple[Program, int, list[_Exchange]] | None = None
+    stages = 0
 
-    def run(self, work: Work) -> None:
-        program, step, group, stage = work.program, work.step, self._group, 0
-        with np.errstate(all="ignore"):  # the next router reports what is not finite
-            for down, stop, sums, odd, parts in self._exchanges(program, work.tokens):
-                program.run(step, stage, stop)
-                stage, rows = stop, work.rows(down)
-                if isinstance(rows, slice):
-                    np.add(sums, odd, out=parts[group.rank])
-                    group.add_up(parts, sums)
-                elif rows:
-                    total, parts = sums[rows], [part[: len(rows)] for part in parts]
-                    np.add(total, odd[rows], out=parts[group.rank])
-                    group.add_up(parts, total)
-                    sums[rows] = total
-        program.run(step, stage)
-        if len(work.logits):
-            self._gather(work.logits)
+    def __init__(self, group: Group) -> None:
+        self._group, self._room = group, np.empty((group.size, 0), np.float32)
+        # Kept from step to step: once a layer's weights have been through the caches, all Python is slow.
+        self._views: WeakKeyDictionary[Program, dict[Op, _Views]] = WeakKeyDictionary()
 
-    def _exchanges(self, program: Program, tokens: int) -> list[_Exchange]:
-        """Kept from step to step: once a layer's weights have been through the caches, all Python is slow."""
-        if not self._prepared or self._prepared[:2] != (program, tokens):
-            exchanges, widest = [], max((down.width for down, _ in self._sums), default=0)
-            room = np.empty((self._group.size, tokens * widest), np.float32)
-            for down, values in self._sums:
-                sums, *odd = (program.floats(value, tokens)[:, 0] for value in values)
-                parts = [row[: sums.size].reshape(sums.shape) for row in room]
-                rest = odd[0] if odd else np.broadcast_to(np.float32(0), sums.shape)
-                exchanges.append(_Exchange(down, program.stage_of[down] + 1, sums, rest, parts))
-            self._prepared = program, tokens, exchanges
-        return self._prepared[2]
+    @np.errstate(all="ignore")  # the next router reports what is not finite
+    def run(self, program: Program, step: Step, op: Op) -> None:
+        group, rows = self._group, program.rows(step, op)
+        sums, odd, parts = self._views_of(program, op, step.tokens)
+        if isinstance(rows, slice):
+            np.add(sums, odd, out=parts[group.rank])
+            group.add_up(parts, sums)
+        elif rows:
+            total, parts = sums[rows], [part[: len(rows)] for part in parts]
+            np.add(total, odd[rows] if op.after else odd, out=parts[group.rank])
+            group.add_up(parts, total)
+            sums[rows] = total
 
-    def _gather(self, logits: np.ndarray) -> None:
-        group, vocabulary = self._group, logits.shape[1]
-        if group.rank:
-            return group.hand_in(np.ascontiguousarray(logits[:, : len(head_rows(vocabulary, group.rank, group.size))]))
-        rows = {rank: head_rows(vocabulary, rank, group.size) for rank in group.others}
-        targets = {rank: logits[:, its.start : its.stop] for rank, its in rows.items()}
-        if len(logits) == 1:
-            return group.collect(targets)
-        parts = {rank: np.empty(target.shape, np.float32) for rank, target in targets.items()}
-        group.collect(parts)
-        for rank, part in parts.items():
-            targets[rank][:] = part
+    def _views_of(self, program: Program, op: Op, tokens: int) -> _Views:
+        known = self._views.setdefault(program, {})
+        if op not in known or len(known[op].sums) != tokens:
+            graph = program.output.graph
+            sums = program.floats(graph.whole(op), tokens)[:, 0]
+            odd = program.floats(graph.whole(op.after), tokens)[:, 0] if op.after else np.float32(0)
+            if sums.size > self._room.shape[1]:
+                self._room = np.empty((self._group.size, sums.size), np.float32)
+            known[op] = _Views(sums, odd, [row[: sums.size].reshape(sums.shape) for row in self._room])
+        return known[op]

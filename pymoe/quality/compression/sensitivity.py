@@ -8,7 +8,6 @@ import numpy as np
 from pymoe.engine.engine import Engine
 from pymoe.engine.layout import CacheLayout
 from pymoe.engine.runner import Runner
-from pymoe.engine.step import ExpertPlacement
 from pymoe.files.model_file import ModelFile
 from pymoe.models import assemble
 from pymoe.quality.perplexity import measure_runs
@@ -37,7 +36,7 @@ def sensitivities(
 
     def runner(some: Collection[str]) -> Runner:
         logits = assemble(fine.metadata, {**fine.file.tensors, **{name: coarse.tensors[name] for name in some}})
-        return Runner(logits, CacheLayout(logits.graph), fine.runner.workers, ExpertPlacement())
+        return Runner(logits, CacheLayout(logits.graph), fine.store)
 
     groups: dict[str | int, list[str]] = {}
     for name in names:
