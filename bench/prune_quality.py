@@ -19,17 +19,16 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("-f", "--file", required=True)
     parser.add_argument("--keep", type=int, default=24)
-    parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, from each half")
+    parser.add_argument("--chunks", type=int, default=8, help="from each half")
+    parser.add_argument("-c", "--ctx-size", type=int, default=512, help="tokens in a chunk")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("-t", "--threads", type=int)
     args = parser.parse_args()
     model = pymoe.load(args.model, threads=args.threads)
-    engine = model._engine()
+    engine = model.engine
     check_prunable(engine, args.keep)
-    mixtures, chunks = (
-        engine.graph.mixtures,
-        spread(text_chunks(engine.tokenizer, read_text(args.file)), 2 * args.chunks),
-    )
+    mixtures = engine.graph.mixtures
+    chunks = spread(text_chunks(engine.tokenizer, read_text(args.file), args.ctx_size), 2 * args.chunks)
     scored, ranking = chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]
 
     worths = {"Ranked": importance(engine.runner, ranking, model.schedule)}

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pymoe.cli.console import note
-from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, open_model, routing_of
 from pymoe.cli.replies import (
-    SAMPLING_FLAGS,
     add_reply_arguments,
     chat_template,
     fills_context,
@@ -20,10 +19,10 @@ from pymoe.cli.replies import (
     show,
     speeds,
 )
+from pymoe.cli.sampling import sampling_options
 from pymoe.errors import ContextError, InputError, PymoeError
 from pymoe.files.atomic import refuse_replacing, write_whole
 from pymoe.files.text import read_text, text_lines
-from pymoe.schedules.syntax import format_counts
 
 _HELP = """\
 /experts [SPEC]  show or change the schedule: 4, or 8,8,4,... or 0-7:8,9-20:4, or a file
@@ -58,6 +57,8 @@ def run(args: argparse.Namespace) -> None:
         try:
             if word in ("/exit", "/quit"):
                 return
+            if word in ("/regen", "/clear") and rest:
+                raise InputError(f"{word} takes nothing after it")
             if word in commands:
                 commands[word](rest.strip())
             elif word.startswith("/") and word[1:].isalpha():
@@ -98,11 +99,15 @@ def _messages(lines: Iterator[str]) -> Iterator[str]:
 class _Chat:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._options, self._system = args, reply_options(args), opening_messages(args)
-        self._model = open_model(args, hint=False, chat_template=chat_template(args))
-        self._model.submit([[0]], **{name: self._options[name] for name in SAMPLING_FLAGS})  # refuses bad settings
-        self._inputs = [self._model.path, args.system_prompt_file, args.chat_template_file, args.expert_layers]
+        self._model = open_model(args, chat_template=chat_template(args))
+        self._model.submit([[0]], **sampling_options(args))  # refuses bad settings
+        self._inputs = [
+            *self._model.engine.file.paths,
+            args.system_prompt_file,
+            args.chat_template_file,
+            args.expert_layers,
+        ]
         self.clear()
-        hint_at_rescaling(self._model)
 
     def clear(self) -> None:
         self._history: list[dict[str, Any]] = []
@@ -112,7 +117,7 @@ class _Chat:
         if spec:
             rules = {"rescale": self._args.expert_rescale, "floor": self._args.expert_floor}
             self._model.schedule = self._model.make_schedule(spec, **rules)
-        note(f"experts: {format_counts(self._model.schedule, self._model.expert_limits)}")
+        note(f"experts: {routing_of(self._model)}")
 
     def change_system(self, text: str) -> None:
         self._system = [{"role": "system", "content": text}] if text else self._system

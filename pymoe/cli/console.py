@@ -5,13 +5,26 @@ import json
 import math
 import os
 import sys
+import threading
 from typing import Any
 
-from pymoe.errors import PymoeError
+from pymoe.errors import InputError, PymoeError
 from pymoe.files.text import argument_text, decode_text, read_text
 from pymoe.progress import progress_bar
 
-__all__ = ["UsageError", "add_text_arguments", "note", "print_json", "printable", "progress_bar", "text_argument"]
+__all__ = [
+    "UsageError",
+    "add_text_arguments",
+    "note",
+    "print_json",
+    "printable",
+    "progress_bar",
+    "standard_input",
+    "text_argument",
+]
+
+#: After this long, a command says that it is waiting for its input.
+_PATIENT_SECONDS = 2.0
 
 
 class UsageError(PymoeError):
@@ -42,10 +55,24 @@ def add_text_arguments(parser: argparse.ArgumentParser, what: str = "the prompt"
 def text_argument(args: argparse.Namespace) -> str:
     """The text given by `-p` or `-f`; empty if they are optional and neither was given."""
     if args.file == "-":
-        return decode_text(sys.stdin.buffer.read(), "standard input")
+        return standard_input()
     if args.file is not None:
         return read_text(args.file)
     return argument_text(args.prompt or "", "the text given with -p")
+
+
+def standard_input() -> str:
+    """All the text of standard input, however slowly it comes."""
+    if sys.stdin is None:
+        raise InputError("standard input is closed")
+    reminder = threading.Timer(
+        _PATIENT_SECONDS, note, ["waiting for the end of standard input; < /dev/null gives none"]
+    )
+    reminder.start()
+    try:
+        return decode_text(sys.stdin.buffer.read(), "standard input")
+    finally:
+        reminder.cancel()
 
 
 def _plain(value: Any) -> Any:

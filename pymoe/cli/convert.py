@@ -3,14 +3,12 @@
 import argparse
 import os
 from dataclasses import asdict
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
+from pymoe.cli.charts import add_chart_argument, check_chart
 from pymoe.cli.console import note, print_json, text_argument
 from pymoe.convert.recipes import RECIPES
 from pymoe.errors import InputError
-from pymoe.files.atomic import refuse_replacing
 from pymoe.files.sizes import parse_size
 from pymoe.sources.names import DEFAULT_TYPE
 from pymoe.sources.paths import Source
@@ -26,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("rounding by importance", "Slower, and better for the same size.").add_argument
     add("-f", "--file", metavar="TEXT", help="a file of calibration text, or - for standard input")
     add("--calibrate", action="store_true", help="use the built-in calibration text")
-    add("--imatrix", metavar="FILE", help="an importance matrix from llama.cpp")
+    add("--imatrix", metavar="FILE", help="round by this importance matrix from llama.cpp; a text then only measures")
     add = (
         parser.add_argument_group("budgets", "Each chooses the formats, and calibrates.")
         .add_mutually_exclusive_group()
@@ -35,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bytes-per-token", metavar="N", help="the weights that a token reads, such as 200M; also chooses a schedule")
     add("--size", metavar="N", help="the file's size, such as 12G")
     add("--max-kl", type=float, metavar="X", help="the fewest bytes a token within this divergence; also a schedule")
-    parser.add_argument("--json", action="store_true", help="print what calibration measured as JSON")
+    add_chart_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print the size, and what calibration measured, as JSON")
     parser.set_defaults(prompt=None)
 
 
@@ -50,6 +49,9 @@ def run(args: argparse.Namespace) -> None:
     has_goal = args.max_kl is not None or any(sizes.values())
     if has_goal and args.type:
         raise InputError("a budget chooses the formats itself; leave out --type")
+    if args.chart is not None and not has_goal:
+        raise InputError("--chart draws the choices of a budget; give --bytes-per-token, --size or --max-kl")
+    check_chart(args)
     text, source = None if args.file is None else text_argument(args), Source.parse(args.source, args.type)
     calibrates, type = has_goal or args.calibrate or text is not None, args.type or source.type
     path, name = source.fetch(progress=True), None if source.is_local else source.place
@@ -59,30 +61,26 @@ def run(args: argparse.Namespace) -> None:
             args.output, None if args.imatrix is None else ImportanceFile(args.imatrix, conversion.weights)
         )
         note(f"wrote {args.output}: {type}, {os.path.getsize(args.output) / 1e6:,.1f} MB")
+        if args.json:
+            print_json({"size": os.path.getsize(args.output)})
         return
     from pymoe.quality.compression.compress import Goal, compress
 
-    refuse_replacing(args.output, *conversion.inputs)
-    if os.path.exists(args.output) and not os.path.isfile(args.output):
-        raise InputError(f"{args.output} is not a file; a calibrated conversion reads its output to check it")
     made = compress(conversion, args.output, Goal(**sizes, max_kl=args.max_kl), text, args.imatrix)
     note(
         f"wrote {args.output}: {made.size / 1e6:,.1f} MB, of which a token reads {made.bytes_per_token / 1e6:,.1f} MB\n"
         f"on held-out text, against Q8_0: KL divergence {made.kl_divergence:.4f}, top-1 {made.top1_agreement:.1%}"
     )
-    if args.max_kl is not None and made.kl_divergence > args.max_kl:
-        note(f"warning: on held-out text the divergence is above {args.max_kl:g}; try more text or a lower limit")
-    if made.frontier and find_spec("matplotlib"):
-        _draw(Path(f"{args.output}.svg"), made, by_size=args.size is not None, inputs=[args.file, args.imatrix])
+    if args.chart:
+        _draw(args.chart, made, by_size=args.size is not None)
     if args.json:
         print_json(asdict(made))
 
 
-def _draw(path: Path, made: Any, by_size: bool, inputs: list[Any]) -> None:
+def _draw(path: str, made: Any, by_size: bool) -> None:
     from pymoe.quality.chart import write_chart
 
-    refuse_replacing(path, *inputs)
     point = (made.size if by_size else made.bytes_per_token) / 1e6, made.kl_divergence
     cost, expected = "MB in the file" if by_size else "MB read for a token", [(x / 1e6, y) for x, y in made.frontier]
     write_chart(path, {"": {"this file, on held-out text": [point]}}, expected, cost, "Q8_0")
-    note(f"drew the frontier in {path}")
+    note(f"drew the chart in {path}")

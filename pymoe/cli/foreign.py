@@ -1,6 +1,7 @@
 """llama.cpp's flags that pymoe lacks. Each passes with a note or is refused by name, and none is read as another."""
 
 import argparse
+import re
 from typing import Any
 
 #: By the reason: flags that cannot change what a model says. `=` marks those with a value, `?` an optional one.
@@ -25,26 +26,30 @@ _WITHOUT_EFFECT = {
         --spec-draft-p-min=
     """,
     "pymoe has one style of output": """
-        -co? --color? -v --verbose -lv= --log-disable --no-perf --perf --no-webui --simple-io --no-mmproj
-        --reasoning-format= -mli --multiline-input
+        -co? --color? -v --verbose -lv= --log-disable --no-perf --perf --simple-io --no-mmproj
+        -mli --multiline-input
     """,
     "`pymoe chat` holds conversations, and `pymoe run` answers once": "-cnv --conversation -i --interactive -if",
-    "the order is penalties, top-k, top-p, min-p, temperature": "--samplers=",
 }
-#: Samplers that pymoe lacks, with the value that turns each off.
-_OFF = {
-    "--dry-multiplier": 0,
-    "--xtc-probability": 0,
-    "--typical": 1,
-    "--typical-p": 1,
-    "--mirostat": 0,
-    "--top-nsigma": -1,
+#: Flags that pass only with the values that say what pymoe does anyway, such as those that turn a sampler off.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "--dry-multiplier": (0.0,),
+    "--xtc-probability": (0.0,),
+    "--typical": (1.0,),
+    "--typical-p": (1.0,),
+    "--mirostat": (0.0,),
+    "--top-nsigma": (-1.0,),
+    "--yarn-ext-factor": (-1.0,),
+    "--yarn-attn-factor": (-1.0, 1.0),
+    "--reasoning-format": ("auto", "deepseek"),
 }
+#: What may follow a flag whose value is optional. Any other word is the model.
+_SWITCH = re.compile(r"on|off|auto|true|false|enabled|disabled|[0-9,]+")
 _REFUSED = """
     -ag -bf -bs -cl -dr -e -embd -gan -gaw -hfd -hff -hfrd -hft -jf -lcd -lcs -lzm -mm -mmu -mu -no-kvu -nocb -npl
     -npp -ns -ntg -oe -pg -pps -ptc -rpc -sp --special --lora --mmproj --grammar --grammar-file --chat-template
-    --no-jinja --rope-scaling --rope-scale --rope-freq-base --yarn-orig-ctx --prompt-cache --embedding --embeddings
-    --context-shift --kl-divergence --kl-divergence-base --hellaswag
+    --no-jinja --prompt-cache --embedding --embeddings
+    --samplers --context-shift --kl-divergence --kl-divergence-base --hellaswag
 """
 _INSTEAD = {
     "--grammar": "--json-schema",
@@ -54,17 +59,17 @@ _INSTEAD = {
     "--kl-divergence-base": "--against",
     "-hff": "-hf OWNER/REPO:TYPE",
     "-pg": "-d",
-} | dict.fromkeys(("--rope-scaling", "--rope-scale", "--rope-freq-base", "--yarn-orig-ctx"), "--override-kv")
+}
 
 
 class _Foreign(argparse.Action):
     """`const` is the reason why it has no effect, or None if it would have one."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
-        if self.const is None or (flag in _OFF and values != _OFF[flag]):
+        if self.const is None or (flag in _NEUTRAL and values not in _NEUTRAL[flag]):
             instead = f"; use {_INSTEAD[flag]}" if flag in _INSTEAD else ""
             parser.error(f"{flag} is a flag of llama.cpp that pymoe does not support{instead}")
-        if self.nargs == "?" and values and values not in ("on", "off", "auto") and not values[0].isdigit():
+        if self.nargs == "?" and values and not _SWITCH.fullmatch(values):
             namespace.named_models = [*namespace.named_models, values]  # the flag had no value, and the model came next
         namespace.passed = {**namespace.passed, flag: self.const}
 
@@ -80,8 +85,8 @@ def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
     for reason, flags in _WITHOUT_EFFECT.items():
         for flag in flags.split():
             add(flag.rstrip("=?"), nargs={"=": None, "?": "?"}.get(flag[-1], 0), const=reason)
-    for flag in _OFF:
-        add(flag, type=float, const="that sampler is off")
+    for flag, values in _NEUTRAL.items():
+        add(flag, type=type(values[0]), const="pymoe always works that way")
     for flag in _REFUSED.split():
         add(flag, nargs="*")
 

@@ -11,15 +11,21 @@ from pymoe.errors import InputError, PymoeError
 from pymoe.files.atomic import write_whole
 from pymoe.graph.draw import draw_layer
 
+_NOT_DRAWN = ("ctx_size", "memory_budget", "prefer_resident", "repack", "cache_type_k", "cache_type_v")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--layer", type=int, metavar="N", help="the block to draw (default: the first with experts)")
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="a .dot file, or .svg (needs Graphviz)")
     add_running_arguments(parser)
+    parser.set_defaults(usual={name: parser.get_default(name) for name in _NOT_DRAWN})
 
 
 def run(args: argparse.Namespace) -> None:
+    for name in _NOT_DRAWN:
+        if getattr(args, name) != args.usual[name]:
+            raise InputError(f"--{name.replace('_', '-')} changes nothing in a drawing; leave it out")
     suffix = Path(args.output).suffix.lower()
     if suffix not in (".dot", ".svg"):
         raise InputError(f"cannot tell how to write a graph to {args.output}; expected a name ending in .dot or .svg")
@@ -36,6 +42,9 @@ def run(args: argparse.Namespace) -> None:
     if not 0 <= layer < len(schedule):
         raise InputError(f"the model has no layer {layer}; expected 0 to {len(schedule) - 1}")
     title = f"{engine.identity['name']:.100} ({engine.config.architecture}), layer {layer}"
+    if schedule != engine.file_schedule and layer in engine.graph.mixtures:
+        floor = f", floor {schedule.floors[layer]:g}" if layer in schedule.floors else ""
+        title += f"; {'rescaled' if schedule.rescale else 'plain top-k'}{floor}"
     drawing = draw_layer(engine.graph, layer, schedule[layer], title).encode()
     with write_whole(args.output) as file:
         file.write(_svg(drawing) if suffix == ".svg" else drawing)

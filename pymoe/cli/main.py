@@ -109,6 +109,8 @@ def _dispatch(argv: list[str]) -> int:
         # `schedule` only changes metadata, and is meant to be used in place.
         names = [name for name in _INPUTS if (name, args.command) != ("model", "schedule")]
         refuse_replacing(args.output, *(getattr(args, name, None) for name in names))
+    if getattr(args, "chart", None):
+        refuse_replacing(args.chart, *(getattr(args, name, None) for name in _INPUTS))
     run = import_module(f"pymoe.cli.{args.command}").run
     args.afterwards = []  # what `open_model` has to say once the command is done
     if getattr(args, "distributed", False):

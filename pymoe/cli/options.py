@@ -7,16 +7,18 @@ from functools import partial
 from typing import Any
 
 from pymoe.cli.console import note
+from pymoe.cli.rope import add_rope_arguments
 from pymoe.engine.engine import Engine
 from pymoe.engine.layout import CACHE_TYPES
 from pymoe.engine.step import ExpertReads
 from pymoe.files.atomic import refuse_replacing
 from pymoe.files.overrides import parse_overrides
+from pymoe.files.sizes import format_size
 from pymoe.generation.drafts.sources import DraftSources
 from pymoe.model import Model
 from pymoe.placement.choice import placement_for
-from pymoe.placement.disk.division import format_size
 from pymoe.schedules.schedule import Schedule
+from pymoe.schedules.syntax import describe_schedule
 from pymoe.sources.paths import DEFAULT_MODEL, resolve
 
 
@@ -63,6 +65,17 @@ class _Repack(argparse.Action):
             namespace.named_models = [*namespace.named_models, value]
 
 
+def add_rule_arguments(group: argparse._ActionsContainer) -> None:
+    """The flags that are laid over a schedule's counts."""
+    group.add_argument("--expert-floor", type=float, metavar="W", help="drop a token's picks whose weight is below W")
+    group.add_argument(
+        "--expert-rescale",
+        action=argparse.BooleanOptionalAction,
+        help="keep the routed output at its trained size, or run plain top-k (default: rescale, unless a schedule "
+        "file says otherwise)",
+    )
+
+
 def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...] = ()) -> None:
     """`skip` names, by their first spelling, the flags that the command defines in its own way."""
     group = parser.add_argument_group("running the model")
@@ -86,8 +99,8 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
         metavar="SPEC",
         help="experts per layer: 4, or 8,8,4,... or 0-7:8,9-20:4, or a file from `pymoe tune`",
     )
-    add("--expert-floor", type=float, metavar="W", help="drop a token's picks whose weight is below W")
-    add("--expert-rescale", action="store_true", default=None, help="keep the routed output at its trained size")
+    if "--expert-floor" not in skip:
+        add_rule_arguments(group)
     add("--override-kv", action="append", metavar="KEY=TYPE:VALUE", help="replace a key of the file's metadata")
     add("--memory-budget", metavar="SIZE", help="read experts from the disk, to stay within 4G, say; or off")
     add(
@@ -109,6 +122,7 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
     )
     add("-ctk", "--cache-type-k", choices=CACHE_TYPES, default="i16", help="how keys are cached (default: i16)")
     add("-ctv", "--cache-type-v", choices=CACHE_TYPES, default="i16", help="how values are cached (default: i16)")
+    add_rope_arguments(parser)
 
 
 def open_engine(args: argparse.Namespace, threads: int | None = None, reads_in: bool = True) -> Engine:
@@ -134,9 +148,8 @@ def chosen_schedule(args: argparse.Namespace, engine: Engine) -> Schedule:
     return engine.rules.make(counts, args.expert_rescale, args.expert_floor)
 
 
-def open_model(args: argparse.Namespace, hint: bool = True, **options: Any) -> Model:
-    """`options` go to the model. A command that may yet refuse its input leaves `hint` off and gives it later, so
-    that an error stands alone."""
+def open_model(args: argparse.Namespace, **options: Any) -> Model:
+    """The model that the flags describe. `options` go to it too."""
     engine = open_engine(args)
     if hasattr(args, "draft"):
         path = None if args.model_draft is None else resolve(args.model_draft, progress=True, heads=True)
@@ -144,15 +157,12 @@ def open_model(args: argparse.Namespace, hint: bool = True, **options: Any) -> M
     model = Model(engine, chosen_schedule(args, engine), **{"ctx_size": args.ctx_size} | options)
     if engine.runner.kernels.name == "scalar" and "PYMOE_ISA" not in os.environ:
         note("warning: this build has no vector kernels for this processor, and is about four times slower for it")
-    if hint:
-        hint_at_rescaling(model)
     return model
 
 
-def hint_at_rescaling(model: Model) -> None:
-    trained = model.file_schedule
-    if not model.schedule.rescale and any(0 < ours < its for ours, its in zip(model.schedule, trained, strict=True)):
-        note("hint: with fewer experts, --expert-rescale usually keeps more quality, and `pymoe tune` more still")
+def routing_of(model: Model) -> str:
+    """The model's schedule in words, for reports."""
+    return describe_schedule(model.schedule, model.engine.graph.mixtures)
 
 
 def _report_reads(reads: ExpertReads) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from pymoe.cli.console import add_text_arguments, print_json, text_argument
-from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, open_model, routing_of
 from pymoe.loading import load
 from pymoe.quality.perplexity import Quality
 
@@ -21,14 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     text, most = text_argument(args), None if args.chunks == -1 else args.chunks
-    with open_model(args, hint=False, ctx_size=None) as model:
+    with open_model(args, ctx_size=None) as model:
         other = None if args.against is None else load(args.against, threads=args.threads, progress=True)
         quality = model.perplexity(text, against=other, ctx_size=args.ctx_size, chunks=most, progress=True)
-        hint_at_rescaling(model)
+        routing = routing_of(model)
     if args.json:
-        print_json(_fields(quality) | {"chunks": quality.chunks, "ctx_size": args.ctx_size, "schedule": model.schedule})
+        settings = {"ctx_size": args.ctx_size, "schedule": model.schedule, "expert_rescale": model.schedule.rescale}
+        print_json(_fields(quality) | {"chunks": quality.chunks} | settings)
     else:
-        _print_lines(quality, "other model" if other else "file's routing")
+        _print_lines(quality, "other model" if other else "file's routing", routing)
 
 
 def _fields(ours: Quality) -> dict[str, Any]:
@@ -45,11 +46,12 @@ def _fields(ours: Quality) -> dict[str, Any]:
     return fields
 
 
-def _print_lines(ours: Quality, other: str) -> None:
+def _print_lines(ours: Quality, other: str, routing: str) -> None:
     print(f"perplexity       {ours.perplexity.value:.4f} +/- {ours.perplexity.stderr:.4f}")
     if base := ours.reference:
         print(f"  {other:15}{base.perplexity.value:.4f} +/- {base.perplexity.stderr:.4f}")
         print(f"KL divergence    {ours.kl_divergence.value:.4f} +/- {ours.kl_divergence.stderr:.4f}")
         print(f"top-1 agreement  {ours.top1_agreement.value:.2%} +/- {ours.top1_agreement.stderr:.2%}")
         print(f"mean experts     {ours.mean_experts:.2f}, against {base.mean_experts:.2f}")
+        print(f"schedule         {routing}")
     print(f"scored           {ours.tokens:,} tokens in {ours.chunks} chunk{'s' * (ours.chunks > 1)}")

@@ -6,33 +6,24 @@ import sys
 from typing import Any
 
 from pymoe.cli.console import note, progress_bar
+from pymoe.cli.sampling import add_sampling_arguments, sampling_options
 from pymoe.errors import InputError
-from pymoe.files.text import read_text
+from pymoe.files.text import argument_text, read_text
 from pymoe.generation.drafts.sources import MODES
 from pymoe.generation.stream import Stream
 from pymoe.results import Completion, Reply, Timings
 
 _LONG_PROMPT = 512
-#: By the name of the setting: its flags, as llama.cpp spells them, its type and what it does.
-SAMPLING_FLAGS: dict[str, tuple[tuple[str, ...], type, str]] = {
-    "temperature": (("--temp", "--temperature"), float, "0 always takes the likeliest token"),
-    "top_k": (("--top-k",), int, "keep this many tokens, or all with 0"),
-    "top_p": (("--top-p",), float, "keep the tokens that make up this much probability"),
-    "min_p": (("--min-p",), float, "drop tokens below this share of the likeliest"),
-    "repeat_penalty": (("--repeat-penalty",), float, "divide the logits of recent tokens by this"),
-    "repeat_last_n": (("--repeat-last-n",), int, "how many tokens count as recent, or all with -1"),
-    "presence_penalty": (("--presence-penalty",), float, "lower the logits of recent tokens by this"),
-    "frequency_penalty": (("--frequency-penalty",), float, "and by this for each time they occur"),
-    "seed": (("-s", "--seed"), int, "the same seed gives the same text"),
-}
 
 
 def add_reply_arguments(parser: argparse.ArgumentParser, has_prompt: bool = True) -> None:
-    add = parser.add_argument_group("replies", None if has_prompt else "For requests that do not say.").add_argument
+    group = parser.add_argument_group("replies", None if has_prompt else "For requests that do not say.")
+    add = group.add_argument
     add("-n", "--n-predict", "--predict", type=int, default=-1, metavar="N", help="the most tokens (default: no limit)")
     if has_prompt:
-        add("-sys", "--system-prompt", metavar="TEXT", help="a system message")
-        add("-sysf", "--system-prompt-file", metavar="FILE", help="a file that holds it")
+        system = group.add_mutually_exclusive_group()
+        system.add_argument("-sys", "--system-prompt", metavar="TEXT", help="a system message")
+        system.add_argument("-sysf", "--system-prompt-file", metavar="FILE", help="a file that holds it")
     add("-r", "--reverse-prompt", "--stop", dest="stop", action="append", metavar="TEXT", help="stop here; repeatable")
     add("--ignore-eos", action="store_true", default=None, help="never sample a token that ends the reply")
     add("-j", "--json-schema", type=_json_object, metavar="JSON", help="hold the answer to this schema")
@@ -53,18 +44,19 @@ def add_reply_arguments(parser: argparse.ArgumentParser, has_prompt: bool = True
     add("--draft", choices=MODES, default="auto", help="where guesses of the next tokens come from (default: auto)")
     add("-md", "--model-draft", metavar="MODEL", help="a draft head in a file of its own, or a small model")
     add("--exact-head", action="store_true", help="multiply by the whole output matrix in every step")
-    sampling = parser.add_argument_group("sampling", "The defaults are the file's, or else llama.cpp's.")
-    for name, (flags, kind, what) in SAMPLING_FLAGS.items():
-        sampling.add_argument(*flags, dest=name, type=kind, metavar="N" if kind is int else "X", help=what)
+    add_sampling_arguments(parser)
 
 
 def reply_options(args: argparse.Namespace) -> dict[str, Any]:
-    """For `Model.submit`."""
+    """The keywords for `Model.submit` that the flags stand for."""
     if args.n_predict < -2:  # llama.cpp's -1 and -2 both run until the context is full
         raise InputError(f"-n is {args.n_predict}; expected a count, or -1 for no limit")
-    options = {"max_tokens": None if args.n_predict < 0 else args.n_predict, "stop": args.stop}
+    if args.reasoning_budget < -1:
+        raise InputError(f"--reasoning-budget is {args.reasoning_budget}; expected a count, or -1 for no limit")
+    stops = args.stop and [argument_text(stop, "the text given with --stop") for stop in args.stop]
+    options = {"max_tokens": None if args.n_predict < 0 else args.n_predict, "stop": stops}
     schema = None if args.json_schema is None else {"type": "json_schema", "schema": args.json_schema}
-    options |= {name: getattr(args, name) for name in (*SAMPLING_FLAGS, "ignore_eos")} | {"response_format": schema}
+    options |= sampling_options(args) | {"ignore_eos": args.ignore_eos, "response_format": schema}
     of_chats = {
         "enable_thinking": False if args.reasoning_budget == 0 else {"on": True, "off": False}.get(args.reasoning),
         "reasoning_effort": args.reasoning_effort,
@@ -75,12 +67,19 @@ def reply_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def chat_template(args: argparse.Namespace) -> str | None:
-    return None if args.chat_template_file is None else read_text(args.chat_template_file)
+    if args.chat_template_file is None:
+        return None
+    if not (source := read_text(args.chat_template_file)).strip():
+        raise InputError(f"{args.chat_template_file} is empty; expected a Jinja chat template")
+    return source
 
 
 def opening_messages(args: argparse.Namespace) -> list[dict[str, Any]]:
-    system = args.system_prompt if args.system_prompt_file is None else read_text(args.system_prompt_file)
-    return [] if system is None else [{"role": "system", "content": system}]
+    if args.system_prompt_file is not None:
+        return [{"role": "system", "content": read_text(args.system_prompt_file)}]
+    if args.system_prompt is not None:
+        return [{"role": "system", "content": argument_text(args.system_prompt, "the text given with -sys")}]
+    return []
 
 
 def fills_context(result: Completion | Reply, options: dict[str, Any]) -> bool:
@@ -120,8 +119,9 @@ def show(stream: Stream) -> None:
 
 def _json_object(text: str) -> dict[str, Any]:
     try:
-        if isinstance(value := json.loads(text), dict):
-            return value
-    except (ValueError, RecursionError):
-        pass
-    raise argparse.ArgumentTypeError(f"found {text!r:.60}; expected a JSON object")
+        value = json.loads(argument_text(text, "it"))
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r:.60} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"found {text!r:.60}; expected a JSON object")
+    return value

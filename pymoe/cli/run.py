@@ -1,15 +1,13 @@
 """`pymoe run`: answer one prompt. The answer goes to stdout as it forms; reasoning and speeds go to stderr."""
 
 import argparse
-import json
 import os
 import select
 import stat
 import sys
-from typing import Any
 
-from pymoe.cli.console import UsageError, note, print_json, text_argument
-from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
+from pymoe.cli.console import UsageError, note, print_json, standard_input
+from pymoe.cli.options import add_model_argument, add_running_arguments, open_model, routing_of
 from pymoe.cli.replies import (
     add_reply_arguments,
     chat_template,
@@ -20,9 +18,16 @@ from pymoe.cli.replies import (
     speeds,
 )
 from pymoe.errors import InputError
-from pymoe.files.text import read_text
+from pymoe.files.text import argument_text, read_json, read_text
 
-_PIPE_SECONDS = 2
+_OF_CHATS = (
+    "system_prompt",
+    "system_prompt_file",
+    "tools",
+    "reasoning_effort",
+    "chat_template_file",
+    "chat_template_kwargs",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,16 +51,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     text = _prompt(args)
-    if args.raw and (opening_messages(args) or args.reasoning != "auto"):
-        raise InputError("--system-prompt and --reasoning need the chat template, which --raw leaves out")
-    options = reply_options(args) | ({} if args.tools is None else {"tools": _tools(args.tools)})
-    model = open_model(args, hint=False, cache_ram=0, chat_template=chat_template(args))
+    if args.raw and (args.reasoning != "auto" or any(getattr(args, name) is not None for name in _OF_CHATS)):
+        raise InputError(
+            "a system message, tools, and the flags for reasoning and templates need the chat template, "
+            "which --raw leaves out"
+        )
     messages = [*opening_messages(args), {"role": "user", "content": text}]
+    options = reply_options(args) | ({} if args.tools is None else {"tools": read_json(args.tools)})
+    model = open_model(args, cache_ram=0, chat_template=chat_template(args))
+    _refuse_unread_input(args)
     (stream,) = model.submit([text], **options) if args.raw else model.submit(conversations=[messages], **options)
-    hint_at_rescaling(model)
     if not args.json:
         show(stream)
     result = stream.result()
+    _refuse_unread_input(args)
     usage, timings = result.usage, result.timings
     if args.json:
         print_json(
@@ -67,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
                 "prompt_tokens": result.prompt_tokens,
                 "finish_reason": result.finish_reason,
                 "schedule": model.schedule,
+                "expert_rescale": model.schedule.rescale,
                 "prompt_seconds": timings.prompt_seconds,
                 "decode_seconds": timings.decode_seconds,
                 "drafted_tokens": timings.drafted_tokens,
@@ -80,40 +90,37 @@ def run(args: argparse.Namespace) -> None:
         note(
             f"prompt: {usage.prompt_tokens} at {timings.prompt_per_second:.1f} tokens/s"
             + decode * (usage.completion_tokens > 1)
+            + f"; experts: {routing_of(model)}" * (model.schedule != model.file_schedule)
         )
     if fills_context(result, options):
         note(f"stopped because the context of {model.ctx_size} tokens is full")
 
 
 def _prompt(args: argparse.Namespace) -> str:
-    file = args.file
-    if file is None and _is_piped(waits=args.prompt is None):
-        file = "-"
-    if file is None and args.prompt is None:
+    """The texts of `-p`, `-f` and standard input, in that order."""
+    parts = [] if args.prompt is None else [argument_text(args.prompt, "the text given with -p")]
+    if args.file not in (None, "-"):
+        parts.append(read_text(args.file))
+    # mpiexec hands on its terminal as a pipe, which would never end.
+    if args.file == "-" or (_is_piped(args) and not (parts and args.distributed)):
+        parts.append(standard_input())
+    if not parts:
         raise UsageError("one of the arguments -p/--prompt -f/--file is required (see `pymoe run --help`)")
-    parts = (
-        text_argument(argparse.Namespace(prompt=prompt, file=name))
-        for prompt, name in ((args.prompt, None), (None, file))
-    )
     return "\n\n".join(filter(None, parts))
 
 
-def _is_piped(waits: bool) -> bool:
-    """Programs hand on pipes that nobody writes to, so beside `-p` one has to speak up soon."""
+def _is_piped(args: argparse.Namespace) -> bool:
+    """Whether standard input is a pipe or a file, and no flag names it as /dev/stdin."""
     try:
-        mode = os.fstat(sys.stdin.fileno()).st_mode
+        status = os.fstat(sys.stdin.fileno())
     except (OSError, ValueError, AttributeError):
         return False
-    if not stat.S_ISFIFO(mode):
-        return stat.S_ISREG(mode)
-    if not (is_ready := bool(select.select([sys.stdin], [], [], None if waits else _PIPE_SECONDS)[0])):
-        note("note: nothing has come through standard input, so it is left out; `-f -` waits for it")
-    return is_ready
+    named = args.file, args.tools, args.system_prompt_file, args.chat_template_file
+    if any(name and os.path.exists(name) and os.path.samestat(os.stat(name), status) for name in named):
+        return False
+    return stat.S_IFMT(status.st_mode) in (stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFREG)
 
 
-def _tools(path: str) -> Any:
-    text = read_text(path)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+def _refuse_unread_input(args: argparse.Namespace) -> None:
+    if args.distributed and _is_piped(args) and select.select([sys.stdin], [], [], 0)[0] and sys.stdin.buffer.read(1):
+        raise InputError("text came through standard input, which beside -p and --distributed needs `-f -`")

@@ -6,9 +6,11 @@ import os
 from importlib.util import find_spec
 
 from pymoe.cli.console import note
-from pymoe.cli.options import add_model_argument, add_running_arguments, hint_at_rescaling, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
 from pymoe.cli.replies import add_reply_arguments, chat_template, reply_options
 from pymoe.errors import InputError, PymoeError
+from pymoe.files.sizes import parse_size
+from pymoe.files.text import read_text
 
 _NEEDED = ("markdown_it", "prometheus_client", "pydantic", "starlette", "uvicorn")
 
@@ -20,7 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8080, help="or 0 for any free one (default: %(default)s)")
     add("-np", "--parallel", type=int, default=8, metavar="N", help="replies under way at once (default: %(default)s)")
     add("--max-queue", type=int, default=256, metavar="N", help="replies that may wait (default: %(default)s)")
-    add("--api-key", metavar="KEY", help="the key that clients must send (default: $PYMOE_API_KEY, or none)")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY,...",
+        help="keys that clients may send, each with its own prefix cache (default: $PYMOE_API_KEY, or none)",
+    )
+    add("--api-key-file", action="append", metavar="FILE", help="more keys, one in each line")
     add("-a", "--alias", metavar="NAME", help="the model's name in the API (default: the file's name)")
     add(
         "--cors-origins",
@@ -28,12 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL,...",
         help="the sites whose pages may use the server, or * (default: none)",
     )
+    add("--webui", "--ui", action=argparse.BooleanOptionalAction, default=True, help="whether to serve the chat page")
     add(
         "-cram",
         "--cache-ram",
-        type=int,
-        metavar="MIB",
-        help="memory for earlier prompts and replies (default: a quarter of what the weights leave)",
+        metavar="SIZE",
+        help="memory for the prefix cache, as 2G or in MiB (default: a quarter of what the weights leave)",
     )
     add_reply_arguments(parser, has_prompt=False)
     add_running_arguments(parser)
@@ -46,26 +54,40 @@ def run(args: argparse.Namespace) -> None:
     from pymoe.serve.server import RequestLog, Server, listen
     from pymoe.serve.service import Service
 
-    api_key = os.environ.get("PYMOE_API_KEY") if args.api_key is None else args.api_key
-    # An empty key is usually a shell variable that was not set, and must not open the server to all.
-    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
-        raise InputError("the API key is empty or has spaces or special characters; expected printable ASCII")
-    for flag, value in (("--max-queue", args.max_queue), ("--cache-ram", args.cache_ram or 0)):
-        if value < 0:
-            raise InputError(f"{flag} is {value}; expected 0 or more")
+    keys = _api_keys(args)
+    if args.max_queue < 0:
+        raise InputError(f"--max-queue is {args.max_queue}; expected 0 or more")
+    cache_ram = None if args.cache_ram is None else parse_size(args.cache_ram, "--cache-ram", least=0, unit=1 << 20)
     source, defaults = chat_template(args), reply_options(args)
     origins = tuple(origin.rstrip("/") for origin in args.cors_origins.replace(",", " ").split())
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only contend with the kernels'
 
     with listen(args.host, args.port) as listener:  # first, since a model may take long to fetch
-        cache_ram = None if args.cache_ram is None else args.cache_ram << 20
-        model = open_model(args, hint=False, parallel=args.parallel, cache_ram=cache_ram, chat_template=source)
-        service = Service(model, args.alias or model.path.stem, args.max_queue, defaults)
-        server = Server(listener, service, api_key, origins)
+        model = open_model(args, parallel=args.parallel, cache_ram=cache_ram, chat_template=source)
+        service = Service(model, args.alias or model.path.stem, args.max_queue, defaults, rescale=args.expert_rescale)
+        server = Server(listener, service, keys, origins, has_page=args.webui)
         log.addHandler(RequestLog())
         log.setLevel(logging.INFO)
-        hint_at_rescaling(model)
-        if not server.is_local and api_key is None:
+        if not server.is_local and not keys:
             note("warning: other machines can reach this server, and it has no --api-key")
         server.run_until_stopped(lambda: note(f"serving {service.name} at {server.url}"))
+
+
+def _api_keys(args: argparse.Namespace) -> list[str]:
+    """The keys of the flags, or else of the environment. A source that holds none is refused: that is usually a shell
+    variable which was not set, and must not open the server to all."""
+    sources = [("--api-key", listed.split(",")) for listed in args.api_key or ()]
+    if not sources and (listed := os.environ.get("PYMOE_API_KEY")) is not None:
+        sources.append(("PYMOE_API_KEY", listed.split(",")))
+    for path in args.api_key_file or ():
+        sources.append((path, [line for line in read_text(path).split("\n") if not line.lstrip().startswith("#")]))
+    keys = []
+    for name, entries in sources:
+        found = [key for key in map(str.strip, entries) if key]
+        if not found or not all("!" <= character <= "~" for key in found for character in key):
+            raise InputError(
+                f"{name}: an API key is empty or has spaces or special characters; expected printable ASCII"
+            )
+        keys += found
+    return keys

@@ -3,7 +3,7 @@
 import argparse
 
 from pymoe.cli.console import add_text_arguments, note, text_argument
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
+from pymoe.cli.options import add_model_argument, add_running_arguments, open_model, routing_of
 from pymoe.files.atomic import write_whole
 from pymoe.tracing.files import writer_for
 
@@ -27,4 +27,5 @@ def run(args: argparse.Namespace) -> None:
         prompt = model.apply_template([{"role": "user", "content": text}]) if args.chat else text
         trace = model.trace(prompt, max_tokens=args.n_predict, temperature=0)
         write(trace, file)
-    note(f"wrote {args.output}: {len(trace.tokens)} tokens, {len(trace.experts)} layers")
+        routing = routing_of(model)
+    note(f"wrote {args.output}: {len(trace.tokens)} tokens, {len(trace.experts)} layers; experts: {routing}")

@@ -1,15 +1,13 @@
 """`pymoe tune`: find a schedule for a budget or a quality limit, check it on other text, and write it."""
 
 import argparse
-import os
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 
+from pymoe.cli.charts import add_chart_argument, check_chart
 from pymoe.cli.console import add_text_arguments, note, print_json, text_argument
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
-from pymoe.errors import InputError
-from pymoe.files.atomic import refuse_replacing
+from pymoe.files.atomic import check_writable
 from pymoe.quality.calibration import CHUNK_TOKENS, MOST_CHUNKS
 from pymoe.quality.chart import write_chart
 from pymoe.quality.report import Rows, Tuning
@@ -38,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (("--chunks",), MOST_CHUNKS, "the most chunks to use"),
     ]:
         parser.add_argument(*flags, type=int, default=default, metavar="N", help=f"{what} (default: {default})")
+    add_chart_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add_running_arguments(parser, skip=("-c", *(f"--{name.replace('_', '-')}" for name in _UNUSED)))
     parser.set_defaults(**_UNUSED)
@@ -46,45 +45,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     text, output = None if args.file is None and args.prompt is None else text_argument(args), Path(args.output)
     goal = {"max_kl": args.max_kl} if args.budget is None else {"budget": args.budget}
+    check_writable(output)
+    check_chart(args)
     with open_model(args, ctx_size=None) as model:
-        _check_output(output, args.file)
         tuning = model.tune(text, **goal, static=args.static, ctx_size=args.ctx_size, chunks=args.chunks, progress=True)
     tuning.schedule.save(output, goal | {"held_out": tuning.held_out})
-    chart, rows = _draw(output, tuning), {name: row | tuning.speedups[name] for name, row in tuning.held_out.items()}
+    if chart := args.chart:
+        _draw(chart, tuning)
+    rows = {name: row | tuning.speedups[name] for name, row in tuning.held_out.items()}
     if args.json:
         print_json(goal | {"output": output, "chart": chart, "expert_layers": tuning.schedule, "held_out": rows})
     else:
         _print_table(rows)
-    _warn(rows, args.max_kl)
+    _warn(rows)
     note(f"wrote {output}{f' and {chart}' if chart else ''}; use it with --expert-layers {output}")
 
 
-def _check_output(output: Path, text_file: str | None) -> None:
-    """Before minutes of work, not after."""
-    folder_is_writable = output.parent.is_dir() and os.access(output.parent, os.W_OK)
-    if output.is_dir() or not (output.exists() or folder_is_writable):
-        raise InputError(f"cannot write {output}: expected a file in a folder that exists and is writable")
-    refuse_replacing(_chart_path(output), text_file)
-
-
-def _chart_path(output: Path) -> Path:
-    return output.with_suffix(".svg") if output.suffix == ".json" else output.with_name(f"{output.name}.svg")
-
-
-def _draw(output: Path, tuning: Tuning) -> Path | None:
-    if not output.is_file():
-        return None
-    if not find_spec("matplotlib"):
-        note("no chart was drawn, since that needs matplotlib: pip install 'pymoe-runtime[plot]'")
-        return None
-    path = _chart_path(output)
+def _draw(path: str, tuning: Tuning) -> None:
     measured = {_label(name): [(row["cost"], row["kl_divergence"])] for name, row in reversed(tuning.held_out.items())}
     del measured["trained"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of letters that matplotlib's font lacks, and a browser's will have
         panels = {f"{tuning.schedule.model['name']:.50}, held-out text": measured}
         write_chart(path, panels, tuning.frontier)
-    return path
 
 
 def _label(name: str) -> str:
@@ -101,9 +84,7 @@ def _print_table(rows: Rows) -> None:
         )
 
 
-def _warn(rows: Rows, most_kl: float | None) -> None:
+def _warn(rows: Rows) -> None:
     ours = rows["tuned"]
-    if most_kl is not None and ours["kl_divergence"] > most_kl:
-        note(f"warning: on held-out text the divergence is above {most_kl:g}; try more text or a lower limit")
     if min(rows[name]["kl_divergence"] for name in ("uniform", "uniform_rescaled")) < ours["kl_divergence"]:
         note("warning: on held-out text a uniform count did better than the tuned schedule; try more text")

@@ -102,13 +102,17 @@ def measure_runs(
     runs: Sequence[tuple[Runner, Schedule]],
     chunks: Sequence[Sequence[int]],
     advance: Callable[[int], object] | None = None,
+    unscored: float = 0.5,
 ) -> list[Quality]:
-    """Every chunk starts from an empty context, and its second half is scored. The runs go through it side by side,
-    so only one step's logits of the reference and of one other exist at a time."""
+    """As `measure`, for runs of several models. Each chunk starts from an empty context, and is scored but for the
+    `unscored` share at its start.
+
+    The runs go side by side, so only one step's logits of the reference and of one other exist at a time.
+    """
     tallies, most_rows = [_Tally(*run) for run in runs], runs[0][0].logit_rows
     for chunk in chunks:
         contexts = [runner.context(schedule) for runner, schedule in runs]
-        for start, stop, scored in _steps(len(chunk), most_rows):
+        for start, stop, scored in _steps(len(chunk), int(unscored * len(chunk)), most_rows):
             ids, following = chunk[start:stop], chunk[stop + 1 - scored : stop + 1]
             reference = tallies[0].predict(contexts[0], ids, scored)
             tallies[0].score(reference, reference, following)
@@ -119,11 +123,11 @@ def measure_runs(
     return [tally.quality() for tally in tallies]
 
 
-def _steps(size: int, most_rows: int) -> Iterator[tuple[int, int, int]]:
+def _steps(size: int, context: int, most_rows: int) -> Iterator[tuple[int, int, int]]:
     """Runs of a chunk's positions, and how many at the end of each are scored. The last token predicts nothing."""
-    for first in range(size // 2, size - 1, most_rows):
+    for first in range(context, size - 1, most_rows):
         stop = min(first + most_rows, size - 1)
-        yield (0 if first == size // 2 else first), stop, stop - first
+        yield (0 if first == context else first), stop, stop - first
 
 
 class _Tally:

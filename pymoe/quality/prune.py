@@ -26,7 +26,9 @@ from pymoe.schedules.schedule import Schedule
 _BLOCK = re.compile(r"blk\.(?P<layer>[0-9]+)\.(?P<name>.*)", re.DOTALL)
 _ONE_EXPERT = re.compile(r"(?P<matrix>ffn_(?:gate|up|down))\.(?P<expert>[0-9]+)(?P<suffix>\..*|)", re.DOTALL)
 # Experts come first in these. The router's own `.scale` is on its input or is one number, so it is not among them.
-_ALL_EXPERTS = re.compile(r"ffn_\w+_exps(\.\w+)?|ffn_gate_inp(\.weight|\.bias)?|exp_probs_b\.bias")
+_ALL_EXPERTS = re.compile(
+    r"ffn_\w+_exps(\.\w+)?|ffn_gate_inp(\.weight|\.bias|\.per_expert_scale)?|exp_probs_b(\.bias)?"
+)
 
 
 class Pruning(NamedTuple):
@@ -142,8 +144,10 @@ def write_pruned(engine: Engine, kept: Mapping[int, Sequence[int]], out: str | o
             tensors[name] = _sliced(tensor, mixture.experts, ids)
         else:
             tensors[name] = tensor
-    key = engine.config.full_key("expert_count")
-    write_gguf(out, file.metadata.typed | {key: keep}, tensors)
+    keys, options = {"expert_count": keep}, last.route.options
+    if options["groups"] > 1:  # some files imply their groups by their number of experts, which is changing
+        keys |= {"expert_group_count": options["groups"], "expert_group_used_count": options["groups_used"]}
+    write_gguf(out, file.metadata.typed | {engine.config.full_key(key): keys[key] for key in keys}, tensors)
 
 
 def _sliced(tensor: Tensor, experts: int, ids: Sequence[int]) -> PendingTensor:

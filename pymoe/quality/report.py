@@ -13,7 +13,7 @@ from pymoe.quality.tuning import Tuner
 from pymoe.schedules.schedule import Schedule
 
 Rows = dict[str, dict[str, float]]
-_TIMED_CHUNKS = 2
+_TIMED_CHUNKS, _TRIES = 2, 3
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def tune(
     text = built_in_text() if text is None else text
     chunks = split_text(engine.tokenizer, text, min(size, engine.context_length), most)
     tuner = Tuner(engine, chunks.search, 1 if budget is None else budget, progress)
-    tuned = tuner.for_limit(max_kl or 0, static) if budget is None else tuner.for_budget(budget, static)
+    tuned = _within(tuner, max_kl or 0, static, chunks.check) if budget is None else tuner.for_budget(budget, static)
     schedules, rows = _compare(tuner, tuned, budget, chunks.check, progress)
     speeds = measure_speeds(engine.runner, spread(chunks.check, _TIMED_CHUNKS), list(schedules.values()))
     speedups = {
@@ -56,6 +56,18 @@ def tune(
     frontier = tuner.frontier(static)
     points = [frontier.at_cost(share / 40) for share in range(8, 39)]
     return Tuning(tuned, rows, speedups, [(frontier.costs[point], frontier.errors[point]) for point in points])
+
+
+def _within(tuner: Tuner, limit: float, static: bool, held_out: list[list[int]]) -> Schedule:
+    """A cheap schedule whose divergence on the held-out text is within the limit too. The trained one always is."""
+    aim = limit
+    for _ in range(_TRIES):
+        schedule = tuner.for_limit(aim, static)
+        found = measure(tuner.engine.runner, held_out, [tuner.trained, schedule])[1].kl_divergence.value
+        if found <= limit:
+            return schedule
+        aim *= 0.8 * limit / found
+    return tuner.engine.rules.make(tuner.trained)
 
 
 def _compare(

@@ -27,7 +27,7 @@ def read_schedule(path: str | os.PathLike[str], model: Mapping[str, Any]) -> dic
 
 
 def parse_document(text: str, where: str, model: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `make_schedule`, which checks their values."""
+    """Parse a stored schedule into arguments for `ScheduleRules.make`, which checks their values."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -54,4 +54,5 @@ def parse_document(text: str, where: str, model: Mapping[str, Any]) -> dict[str,
             warnings.warn(
                 f"{where} has the key {key!r:.60}, which has no effect; expected {', '.join(names)}", stacklevel=2
             )
-    return {name: document[name] for name in names if name in document}
+    # A stored schedule that does not ask for rescaling is plain top-k.
+    return {"expert_rescale": False} | {name: document[name] for name in names if document.get(name) is not None}

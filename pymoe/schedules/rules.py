@@ -40,7 +40,10 @@ class ScheduleRules:
         expert_size: Mapping[int, Any] | Sequence[Any] | None = None,
         spared_tokens: int | None = None,
     ) -> Schedule:
-        """An option that is None stays as `expert_layers` has it, if that is a schedule or names a file."""
+        """An option that is None stays as `expert_layers` has it, if that is a schedule or names a file.
+
+        Counts and floors that are given by hand are rescaled unless `expert_rescale` is False.
+        """
         if isinstance(expert_layers, os.PathLike) or (isinstance(expert_layers, str) and _names_file(expert_layers)):
             expert_layers = self.make(**read_schedule(expert_layers, self.identity))
         base = expert_layers if isinstance(expert_layers, Schedule) else Schedule(())
@@ -57,6 +60,10 @@ class ScheduleRules:
                 for layer, entry in entries.items()
             }
 
+        if isinstance(expert_floor, Real):  # one for all leaves out the layers that have no ranking
+            if expert_floor and not self.mixtures:
+                raise ScheduleError("the model has no experts to schedule")
+            expert_floor = {layer: expert_floor for layer, mixture in self.mixtures.items() if mixture.fixed is None}
         floors = by_layer("expert_floor", expert_floor, base.floors, lambda entry, name, _: _real(entry, name, 1))
         gains = by_layer("expert_gain", expert_gain, base.gains, lambda entry, name, _: _real(entry, name, 1000))
         banned = by_layer("expert_ban", expert_ban, base.banned, _expert_ids)
@@ -65,12 +72,19 @@ class ScheduleRules:
         spared = base.spared if spared_tokens is None else spared_tokens
         if not _is_integer(spared) or not 0 <= spared <= 1 << 30:
             raise ScheduleError(f"spared_tokens is {spared!r:.40}; expected a number of tokens from 0 to {1 << 30}")
+        if expert_rescale is None:
+            # The trained routing has nothing to rescale, and a schedule that departs from it has made its choice.
+            has_chosen = base is expert_layers and self._departs(base, base.floors)
+            expert_rescale = base.rescale or (not has_chosen and self._departs(counts, floors))
         for layer, mixture in self.mixtures.items():
             if forced.get(layer):
                 counts[layer] = len(forced[layer])
             _check_layer(mixture, counts[layer], floors.get(layer, 0), banned.get(layer, ()), forced.get(layer, ()))
-        rescale = base.rescale if expert_rescale is None else expert_rescale
-        return Schedule(counts, rescale, floors, gains, banned, forced, sizes, spared, self.identity)
+        return Schedule(counts, expert_rescale, floors, gains, banned, forced, sizes, spared, self.identity)
+
+    def _departs(self, counts: Sequence[int], floors: Mapping[int, float]) -> bool:
+        """Whether a token may run another number of experts than was trained."""
+        return any(floors.values()) or any(counts[layer] != mixture.count for layer, mixture in self.mixtures.items())
 
     def _counts(self, given: Any) -> list[int]:
         if isinstance(given, str):
@@ -80,7 +94,8 @@ class ScheduleRules:
         if _is_integer(given):
             if given and not self.mixtures:
                 raise ScheduleError("the model has no experts to schedule")
-            given = [given] * len(self.counts)
+            fixed = {layer: mixture.count for layer, mixture in self.mixtures.items() if mixture.fixed is not None}
+            given = [fixed.get(layer, given) for layer in range(len(self.counts))]
         if not isinstance(given, Sequence) or isinstance(given, bytes | bytearray) or not all(map(_is_integer, given)):
             raise ScheduleError(
                 f"the schedule is {given!r:.60}; expected a count, one for each block, ranges or a file"

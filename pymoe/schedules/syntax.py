@@ -1,10 +1,12 @@
 """Reading and writing the counts of a schedule: `4`, `8,8,4,4` or `0-7:8,9-20:4,27:2`."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 
 from pymoe.errors import ScheduleError
+from pymoe.graph.values import Mixture
+from pymoe.schedules.schedule import Schedule
 
 _NUMBER = r"\s*([0-9]{1,9})\s*"
 _COUNT = re.compile(r"\s*(-?[0-9]{1,9})\s*")
@@ -44,3 +46,11 @@ def format_counts(counts: Sequence[int], moe_layers: Collection[int]) -> str:
     if len(runs) <= 1:
         return str(runs[0][0] if runs else 0)
     return ",".join(f"{run[0]}{f'-{run[-1]}' if run[1:] else ''}:{count}" for count, run in runs)
+
+
+def describe_schedule(schedule: Schedule, mixtures: Mapping[int, Mixture]) -> str:
+    """For reports: the counts and, unless they are the trained ones, whether they are rescaled or plain top-k."""
+    counts = format_counts(schedule, mixtures) + " at most" * bool(schedule.floors)
+    if not schedule.floors and all(schedule[layer] == mixture.count for layer, mixture in mixtures.items()):
+        return counts
+    return f"{counts}, {'rescaled' if schedule.rescale else 'plain top-k'}"

@@ -48,7 +48,7 @@ def test_a_line_from_a_model_card_gives_the_same_reply_and_one_note():
 @pytest.mark.parametrize("name", ["run", "chat", "serve", "bench", "perplexity"])
 def test_other_flags_are_refused_under_their_own_names(name):
     for flag in [*foreign._REFUSED.split(), "--mirostat", "--no-such-flag"]:
-        assert flag in error_line(name, MODEL, *(["-p", 8] if name == "perplexity" else []), flag, 2)
+        assert flag in error_line(name, MODEL, *(["-p", 8] if name in ("run", "perplexity") else []), flag, 2)
     assert "expected one" in error_line("run", MODEL, "-hf", "owner/repo", "-p", "a")
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from command_line import command, error_line, json_output, output
 from golden_models import model_path
 
 import pymoe
-from pymoe.cli import run
+from pymoe.cli import console, run
 from pymoe.generation.sampler import Sampler
 from pymoe.sources.paths import DEFAULT_MODEL
 
@@ -78,9 +80,70 @@ def test_the_first_stop_string_ends_the_text(model, monkeypatch, raw):
     assert output("run", MODEL, "-p", PROMPT, *raw, "-r", "three", "--stop", "o; t") == "one, tw\n"
 
 
-def test_only_plain_top_k_with_fewer_experts_gets_the_hint():
-    flags = ["-lec", 2], ["-lec", 2, "--expert-rescale"], ["-lec", 4], []
-    assert ["hint:" in command(*GREEDY, *each)[2] for each in flags] == [True, False, False, False]
+def test_fewer_experts_are_rescaled_and_the_report_says_which_ran(model):
+    for flags, rescale, words in ([], True, "1, rescaled"), (["--no-expert-rescale"], False, "1, plain top-k"):
+        _, out, err = command(*GREEDY, "--raw", "-lec", 1, *flags, "--json")
+        wanted = model.generate(PROMPT, 12, temperature=0, expert_layers=model.make_schedule(1, rescale=rescale))
+        assert (json.loads(out)["tokens"], json.loads(out)["expert_rescale"]) == (wanted.tokens, rescale)
+        assert err.endswith(f"; experts: {words}\n")
+
+
+def test_logit_biases_add_up(model):
+    first, second = json_output(*GREEDY, "--raw", "--ignore-eos")["tokens"][0], 77
+    assert first not in json_output(*GREEDY, "--raw", "-l", f"{first}-inf")["tokens"]
+    assert json_output(*GREEDY, "-l", f"{second}+1e3")["tokens"] == [second] * 12
+    assert (
+        json_output(*GREEDY, "-l", f"{second}+1e3", "--logit-bias", f"{second}-1000")["text"]
+        == json_output(*GREEDY)["text"]
+    )
+
+
+def test_samplers_that_are_left_out_are_off(model):
+    found = json_output("run", MODEL, "--raw", "-p", PROMPT, "-n", 40, "-s", 7, "--samplers", "top_k;typ_p;temp;xtc")
+    assert found["tokens"] == model.generate(PROMPT, 40, seed=7, top_p=1, min_p=0).tokens
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ("--rope-scale 4", {"scaling.factor": 4.0}),
+        ("--rope-freq-scale 0.25 --rope-freq-base 500", {"scaling.factor": 4.0, "freq_base": 500.0}),
+        (
+            "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 16 --yarn-beta-fast 2 --yarn-beta-slow -1",
+            {
+                "scaling.type": "yarn",
+                "scaling.factor": 4.0,
+                "scaling.original_context_length": 16,
+                "scaling.yarn_beta_fast": 2.0,
+            },
+        ),
+    ],
+)
+def test_rope_flags_stand_for_keys(model, flags, keys):
+    text, changed = PROMPT * 20, pymoe.load(MODEL, override_kv={f"qwen3moe.rope.{key}": keys[key] for key in keys})
+    found = json_output("perplexity", MODEL, "-p", text, "-c", 32, *flags.split())["perplexity"]
+    assert (
+        found
+        == changed.perplexity(text, ctx_size=32).perplexity.value
+        != model.perplexity(text, ctx_size=32).perplexity.value
+    )
+
+
+def test_a_slow_pipe_is_read_to_its_end_and_follows_the_other_texts(model, monkeypatch, tmp_path):
+    (tmp_path / "file").write_text("then")
+    reader, writer = os.pipe()
+
+    def write_when_awaited(message):
+        assert "waiting for the end of standard input" in message
+        with open(writer, "w") as pipe:
+            pipe.write("last")
+
+    monkeypatch.setattr(console, "_PATIENT_SECONDS", 0.01)
+    monkeypatch.setattr(console, "note", write_when_awaited)
+    with open(reader) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        found = json_output(*GREEDY, "--raw", "-f", tmp_path / "file")
+    assert found["prompt_tokens"] == model.tokenize(f"{PROMPT}\n\nthen\n\nlast")
 
 
 def test_a_full_context_is_mentioned():
@@ -106,6 +169,17 @@ def test_the_model_may_be_left_out():
         (["--temp", np.nan], "temperature is nan"),
         (["--raw", "-sys", "x"], "need the chat template"),
         (["--raw", "-p", ""], "the prompt has no tokens"),
+        (["--raw", "--chat-template-file", __file__], "need the chat template"),
+        (["-sys", "x", "-sysf", __file__], "not allowed with"),
+        (["-sys", "caf\udce9"], "-sys is not valid UTF-8"),
+        (["--chat-template-file", os.devnull], "is empty"),
+        (["-j", '{"type": }'], "line 1 column 10"),
+        (["-l", "5"], "expected a token id and an amount"),
+        (["--samplers", "temperature;top_k"], "in that order"),
+        (["--samplers", "temperature", "--top-k", 1], "--top-k needs top_k"),
+        (["--reasoning-format", "none"], "does not support"),
+        (["--yarn-orig-ctx", 16], "original_context_length' would have no effect"),
+        (["--override-kv", "qwen3.expert_used_count=int:1"], "was qwen3moe.expert_used_count meant"),
         (["-t", 0], "threads is 0"),
         (["-c", 4, "-lec", 1], "but the context holds 4"),
     ],

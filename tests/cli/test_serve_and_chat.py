@@ -1,3 +1,4 @@
+import argparse
 import io
 import json
 import re
@@ -50,6 +51,21 @@ def test_serve_refuses_bad_settings(capsys, monkeypatch):
     assert "pip install 'pymoe-runtime[serve]'" in error()
 
 
+def test_keys_come_from_flags_files_and_the_environment_and_never_amount_to_none(tmp_path, monkeypatch):
+    def keys(*flags):
+        serve.add_arguments(parser := argparse.ArgumentParser())
+        return serve._api_keys(parser.parse_args(flags))
+
+    (path := tmp_path / "keys").write_bytes("# ours\r\n\r\nx,y \r\nz".encode("utf-8-sig"))
+    monkeypatch.setenv("PYMOE_API_KEY", "d, e")
+    assert keys("--api-key", "a,b", "--api-key", "c") == ["a", "b", "c"]
+    assert keys("--api-key-file", str(path)) == ["d", "e", "x,y", "z"]
+    path.write_text("# none yet\n")
+    for flags in ("--api-key-file", str(path)), ("--api-key", ","), ("--api-key", "a b"):
+        with pytest.raises(pymoe.InputError, match="API key is empty or has spaces"):
+            keys(*flags)
+
+
 def converse(monkeypatch, capsys, typed, *flags):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
     assert main(["chat", MODEL, "-t", "1", "--override-kv", f"tokenizer.chat_template=str:{TEMPLATE}", *flags]) == 0
@@ -61,7 +77,7 @@ def test_chat_keeps_its_history_until_the_schedule_changes(monkeypatch, capsys):
     typed = "One\\\nmore\n\nTwo\n/experts 99\n/experts 1\nThree\n/clear\nFour\n/what\n/exit\nFive\n"
     out, err = converse(monkeypatch, capsys, typed)
     assert out == "Yés\n" * 4 and err.count("Hm") == 4
-    assert "cannot run 99 experts" in err and "experts: 1\n" in err and "no command /what" in err
+    assert "cannot run 99 experts" in err and "experts: 1, rescaled\n" in err and "no command /what" in err
     turns = [tuple(map(int, turn)) for turn in re.findall(r"prompt: (\d+) .*, (\d+) cached; reply: (\d+) at", err)]
     assert turns[1][1] == sum(turns[0]) - 1 and turns[2][1] == 0
     assert sum(turns[3]) < sum(turns[0])

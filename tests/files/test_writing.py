@@ -95,3 +95,8 @@ def test_the_working_folder_of_a_killed_run_is_swept_and_a_live_one_is_not(tmp_p
         with working_folder(tmp_path / "b.gguf") as second:
             assert set(tmp_path.iterdir()) == {first, second}
     assert not any(tmp_path.iterdir())
+
+
+def test_a_full_disk_among_the_working_files_is_named(tmp_path):
+    with pytest.raises(PymoeError, match=r"working files beside .*a\.gguf: full"), working_folder(tmp_path / "a.gguf"):
+        raise OSError(errno.ENOSPC, "full")

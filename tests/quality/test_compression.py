@@ -1,12 +1,14 @@
 """Rounding by importance, and conversions for a budget."""
 
-import json
+import filecmp
+import os
+import shutil
 import struct
 
 import gguf
 import numpy as np
 import pytest
-from command_line import command, error_line, json_output, output
+from command_line import error_line, json_output, output
 from golden_models import model_path
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +20,7 @@ from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import write_gguf
 from pymoe.kernels.rounding import ROUNDED, Importance, round_matrix
 from pymoe.quality.calibration import built_in_text
+from pymoe.quality.compression import compress
 from pymoe.quality.compression.allocation import ERRORS
 
 MODEL = model_path("granitemoe")
@@ -75,7 +78,7 @@ def test_budgets_are_kept_and_other_engines_see_the_trained_routing(tmp_path):
         tmp_path / "out",
     )
     budget = int(0.85 * whole["bytes_per_token"])
-    made = json_output("convert", MODEL, "--bytes-per-token", budget, "-o", out)
+    made = json_output("convert", MODEL, "--bytes-per-token", budget, "-o", out, "--chart", tmp_path / "out.svg")
     key = "granitemoe.expert_used_count"
     assert made["bytes_per_token"] <= 1.02 * budget and made["mean_experts"] < whole["mean_experts"]
     assert ModelFile(out).metadata[key] == ModelFile(MODEL).metadata[key]
@@ -84,12 +87,21 @@ def test_budgets_are_kept_and_other_engines_see_the_trained_routing(tmp_path):
     assert set(pymoe.load(out).schedule) == {1}
     size = f"{1.2 * whole['size'] / 1000:.1f}K"
     assert whole["size"] < json_output("convert", MODEL, "--size", size, "-o", out)["size"] <= 1.2 * whole["size"]
-    limit = whole["kl_divergence"] / 3
-    _, printed, notes = command("convert", MODEL, "--max-kl", limit, "-o", out, "--json")
-    found = json.loads(printed)["kl_divergence"]
-    assert found < whole["kl_divergence"] and ("warning" in notes) == (found > limit)
     assert "budget is too small" in error_line("convert", MODEL, "--size", "1K", "-o", out)
     assert "expected a size" in error_line("convert", MODEL, "--size", "big", "-o", out)
+
+
+def test_a_limit_on_the_divergence_is_measured_before_the_file_takes_its_place(tmp_path, monkeypatch):
+    path = shutil.copy(MODEL, tmp_path)
+    line = "convert", path, "-o", path, "--max-kl", 0.01, "-f", tmp_path / "text", "-t", 1
+    (tmp_path / "text").write_text(built_in_text()[:3000], "utf-8")
+    with monkeypatch.context() as patch:
+        patch.setattr(compress, "_measured", lambda *_: compress.Compression(1, 1, 0.5, 1, 1))
+        assert "the finest formats give 0.5" in error_line(*line)
+    assert filecmp.cmp(path, MODEL, shallow=False)
+    made = json_output(*line)
+    assert made["kl_divergence"] <= 0.01 and made["size"] == os.path.getsize(path) < os.path.getsize(MODEL)
+    assert sorted(os.listdir(tmp_path)) == ["model.gguf", "text"]
 
 
 def test_both_forms_of_llama_cpp_s_importance_matrices(tmp_path):

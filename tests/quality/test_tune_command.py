@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +13,7 @@ from golden_models import model_path
 import pymoe
 from pymoe.cli.main import main
 from pymoe.quality.calibration import built_in_text, split_text
+from pymoe.quality.tuning import Tuner
 
 MODEL = model_path("granitemoe")
 TEXT = built_in_text()[:1500] + "\nGrüße, 世界\n"
@@ -19,14 +21,11 @@ TEXT = built_in_text()[:1500] + "\nGrüße, 世界\n"
 
 @pytest.fixture
 def tune(tmp_path, capsys, monkeypatch):
-    """Returns the status, stdout and stderr. Charts take a second, so there are none unless asked for."""
+    """Returns the status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*flags, model=MODEL, chart=False):
-        with monkeypatch.context() as patch:
-            if not chart:
-                patch.setattr("pymoe.cli.tune.find_spec", lambda name: None)
-            status = main(["tune", str(model), "-t", "1", "-c", "64", "--chunks", "8", "-o", "tuned.json", *flags])
+    def run(*flags, model=MODEL):
+        status = main(["tune", str(model), "-t", "1", "-c", "64", "--chunks", "8", "-o", "tuned.json", *flags])
         return status, *capsys.readouterr()
 
     return run
@@ -34,7 +33,7 @@ def tune(tmp_path, capsys, monkeypatch):
 
 def test_it_writes_a_schedule_that_runs_and_a_chart(tune):
     name = "<b>$x$ & 世界"
-    status, out, _ = tune("--budget", "0.7", "--json", "--override-kv", f"general.name=str:{name}", chart=True)
+    status, out, _ = tune("--budget", "0.7", "--json", "--override-kv", f"general.name=str:{name}", "--chart", "c.svg")
     result, document = json.loads(out), json.loads(Path("tuned.json").read_text("utf-8"))
     assert status == 0 and document["version"] == 1 and document["model"]["architecture"] == "granitemoe"
     schedule = pymoe.load(MODEL, "tuned.json").schedule
@@ -45,12 +44,18 @@ def test_it_writes_a_schedule_that_runs_and_a_chart(tune):
     assert any(name in text for text in ElementTree.parse(result["chart"]).getroot().itertext())
 
 
-def test_a_limit_a_static_schedule_and_no_matplotlib(tune):
-    status, out, err = tune("--max-kl", "5", "--static")
-    assert status == 0 and "uniform, rescaled" in out and "pip install 'pymoe-runtime[plot]'" in err
+def test_a_limit_a_static_schedule_and_no_other_file(tune):
+    status, out, _ = tune("--max-kl", "5", "--static")
+    assert status == 0 and "uniform, rescaled" in out
     model = pymoe.load(MODEL)
     schedule = model.make_schedule("tuned.json")
-    assert sum(schedule) < sum(model.schedule) and not schedule.floors and not Path("tuned.svg").exists()
+    assert sum(schedule) < sum(model.schedule) and not schedule.floors and os.listdir() == ["tuned.json"]
+
+
+def test_a_limit_holds_on_the_held_out_text_whatever_the_search_expected(tune, monkeypatch):
+    for_limit = Tuner.for_limit
+    monkeypatch.setattr(Tuner, "for_limit", lambda tuner, limit, static: for_limit(tuner, 30 * limit, static))
+    assert json.loads(tune("--max-kl", "0.02", "--json")[1])["held_out"]["tuned"]["kl_divergence"] <= 0.02
 
 
 def test_how_the_text_was_saved_makes_no_difference(tune):
@@ -76,6 +81,8 @@ def test_how_the_text_was_saved_makes_no_difference(tune):
         (["--budget", "0.5", "--chunks", "1"], "number of chunks"),
         (["--budget", "0.5", "-c", "2"], "context size"),
         (["--budget", "0.5", "-o", "no/folder.json"], "cannot write"),
+        (["--budget", "0.5", "--chart", "chart.png"], "ends in .svg"),
+        (["--budget", "0.5", "--chart", "no/chart.svg"], "cannot write"),
         (["--budget", "0.5", "-o", "."], "cannot write"),
     ],
 )

@@ -101,7 +101,7 @@ def test_a_dense_model_takes_no_counts():
 def test_a_gguf_array_of_any_integer_type(model, dtype, tmp_path):
     stored = pymoe.load(copy_with(tmp_path, np.array([0, 1, 0, 5], dtype)))
     assert stored.schedule == [0, 1, 0, 5]
-    assert np.array_equal(stored.logits(IDS), model.logits(IDS, [0, 1, 0, 5]))
+    assert np.array_equal(stored.logits(IDS), model.logits(IDS, model.make_schedule([0, 1, 0, 5], rescale=False)))
 
 
 @pytest.mark.parametrize("counts", [[1, 2, 3], [0, 1, 2, 9], [0, 1, 2, -1], [0, 1, 2, 2.5], "three"])
@@ -151,8 +151,40 @@ def test_no_experts_is_as_experts_that_give_nothing(model, tmp_path):
 
 
 def test_more_experts_than_were_trained(model, tmp_path):
-    assert np.array_equal(model.logits(IDS, 8), pymoe.load(copy_with(tmp_path, 8)).logits(IDS))
+    assert np.array_equal(
+        model.logits(IDS, model.make_schedule(8, rescale=False)), pymoe.load(copy_with(tmp_path, 8)).logits(IDS)
+    )
     assert distance(model.logits(IDS, 8), model.logits(IDS)) > THRESHOLD
+
+
+def test_what_is_changed_by_hand_is_rescaled(model):
+    for counts in 1, 8, "1:2", [0, 3, 3, 1], np.array([0, 1, 2, 3]):
+        schedule = model.make_schedule(counts)
+        assert schedule == model.make_schedule(counts, rescale=True) != model.make_schedule(counts, rescale=False)
+    assert model.make_schedule(floor=0.2).rescale and not model.make_schedule(floor=0.2, rescale=False).rescale
+    assert pymoe.load(MODEL, 1).schedule.rescale and pymoe.load(MODEL, override_kv={KEY: 1}).schedule.rescale
+    assert model.make_schedule(3) == model.make_schedule(floor=0) == model.file_schedule
+
+
+@pytest.mark.parametrize("unsaid", [{}, {"expert_rescale": None}, {"expert_rescale": False}])
+def test_what_was_stored_as_plain_top_k_stays_so(model, unsaid, tmp_path):
+    plain = model.make_schedule(1, rescale=False)
+    (path := tmp_path / "s.json").write_text(json.dumps({"version": 1, "expert_layers": list(plain)} | unsaid))
+    output("schedule", MODEL, path, "-o", tmp_path / "out.gguf")
+    assert (
+        model.make_schedule(path) == model.make_schedule(plain) == pymoe.load(tmp_path / "out.gguf").schedule == plain
+    )
+    assert not model.make_schedule(path, floor=0.1).rescale and model.make_schedule(path, rescale=True).rescale
+
+
+def test_a_count_or_floor_for_all_layers_leaves_those_that_route_by_token_id():
+    model = pymoe.load(model_path("deepseek4"), threads=1)
+    schedule = model.make_schedule(1, floor=0.1)
+    assert schedule == [2, 1, 1] and schedule.floors == {1: 0.1, 2: 0.1} and schedule.rescale
+    changed, trained = (model.tap(IDS, "blk.0.routed", each)["blk.0.routed"] for each in (schedule, None))
+    assert np.array_equal(changed, trained)
+    with pytest.raises(pymoe.ScheduleError, match="table of token ids"):
+        model.make_schedule("0:1")
 
 
 def test_a_schedule_file_brings_its_floors_and_rescaling(model, tmp_path):
@@ -183,7 +215,8 @@ def test_a_damaged_schedule_file(model, change, message, tmp_path):
 @pytest.mark.parametrize("case", MOE_CASES)
 def test_a_scheduled_copy_gives_the_reference_s_logits(case, tmp_path):
     wanted = expected(case)
-    output("schedule", model_path(case), ",".join(map(str, wanted["schedule"])), "-o", path := tmp_path / "out.gguf")
+    counts, path = ",".join(map(str, wanted["schedule"])), tmp_path / "out.gguf"
+    output("schedule", model_path(case), counts, "--no-expert-rescale", "-o", path)
     copy = pymoe.load(path, threads=1)
     assert copy.schedule == wanted["schedule"].tolist()
     assert distance(copy.logits(wanted["tokens"]), wanted["schedule_logits"]) <= threshold(case)
@@ -191,7 +224,7 @@ def test_a_scheduled_copy_gives_the_reference_s_logits(case, tmp_path):
 
 def test_a_model_can_be_scheduled_in_place_again_and_again(model, tmp_path):
     path = shutil.copy(MODEL, tmp_path)
-    output("schedule", path, 1, "--expert-rescale", "-o", path)
+    output("schedule", path, 1, "-o", path)
     assert np.array_equal(pymoe.load(path).logits(IDS), model.logits(IDS, model.make_schedule(1, rescale=True)))
     output("schedule", path, "2:5", "-o", path)
     assert pymoe.load(path).schedule == model.make_schedule([0, 1, 5, 1])

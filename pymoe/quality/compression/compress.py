@@ -3,11 +3,12 @@
 import math
 import os
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from pymoe.convert.conversion import Conversion
 from pymoe.convert.imatrix import ImportanceFile
@@ -15,7 +16,7 @@ from pymoe.engine.costs import weight_bytes
 from pymoe.engine.engine import Engine
 from pymoe.engine.schedule_metadata import schedule_metadata
 from pymoe.errors import InputError
-from pymoe.files.atomic import working_folder
+from pymoe.files.atomic import move_into_place, refuse_replacing, working_folder
 from pymoe.files.model_file import ModelFile
 from pymoe.kernels._runtime import Kind
 from pymoe.progress import progress_bar
@@ -30,6 +31,8 @@ _CHUNKS, _SENSING_CHUNKS, _TUNING_CHUNKS, _CHECKING_CHUNKS = 40, 3, 6, 6
 _SHARES = [share / 40 for share in range(16, 40)]
 #: A schedule's cost varies with the text, so a budget leaves this much of it unspent.
 _SLACK = 0.005
+#: The most files that are written and measured for a limit on the divergence. The last has the finest formats.
+_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -57,28 +60,63 @@ class Compression:
 def compress(
     conversion: Conversion, out: str | os.PathLike[str], goal: Goal, text: str | None, imatrix: str | None = None
 ) -> Compression:
-    """Its working files lie beside `out`: the model in Q8_0 and in Q3_K, and each matrix's inputs."""
+    """Write the conversion to `out`, once it has been measured on held-out text and keeps the goal's limit.
+
+    Working files lie beside `out`: the model in Q8_0 and in Q3_K, each matrix's inputs, and the result.
+    """
     if goal.max_kl is not None and not 0 < goal.max_kl < math.inf:
         raise InputError(f"the KL limit is {goal.max_kl:g}; expected a divergence above 0, such as 0.1")
+    refuse_replacing(out, *conversion.inputs)
+    if os.path.exists(out) and not os.path.isfile(out):
+        raise InputError(f"{out} is not a file; a calibrated conversion is measured, and then renamed to its output")
     given = None if imatrix is None else ImportanceFile(imatrix, conversion.weights)
     with working_folder(out) as scratch:
         conversion.as_type("Q8_0").write(path := scratch / "fine.gguf")
-        fine, frontier = Engine(path, conversion.threads), []
+        fine, trial = Engine(path, conversion.threads), scratch / "trial.gguf"
         chunks = split_text(
             fine.tokenizer, _built_in_text() if text is None else text, min(256, fine.context_length), _CHUNKS
         )
         with progress_bar("calibrating", len(chunks.search), "chunk", conversion.progress) as advance:
             inputs = RecordedInputs(fine, chunks.search, scratch, advance)
-        if goal != Goal():
-            frontier = _spend(conversion, goal, fine, chunks, inputs, scratch / "coarse.gguf")
-        # The file's figures come from more text than ours, but hold no correlations.
-        conversion.write(out, given if given and text is None else inputs)
-        made = Engine(Path(out), conversion.threads)
-        runs = [(engine.runner, engine.file_schedule) for engine in (fine, made)]
-        quality = measure_runs(runs, spread(chunks.check, _CHECKING_CHUNKS))[1]
+
+        def attempt(candidate: Conversion) -> Compression:
+            trial.unlink(missing_ok=True)  # or the disk would have to hold two
+            candidate.write(trial, given or inputs)
+            return _measured(trial, fine, spread(chunks.check, _CHECKING_CHUNKS))
+
+        if goal == Goal():
+            made = attempt(conversion)
+        else:
+            choices = _Choices(conversion, goal, fine, chunks, inputs, scratch / "coarse.gguf")
+            made = attempt(choices.within_budget()) if goal.max_kl is None else _within(goal.max_kl, choices, attempt)
+            made = replace(made, frontier=choices.frontier())
+        move_into_place(trial, out)
+    return made
+
+
+def _measured(path: Path, fine: Engine, held_out: list[list[int]]) -> Compression:
+    made = Engine(path, fine.runner.workers.count)
+    quality = measure_runs([(engine.runner, engine.file_schedule) for engine in (fine, made)], held_out)[1]
     others = weight_bytes(made.runner.logits, [0] * len(made.file_schedule))
     figures = quality.kl_divergence.value, quality.top1_agreement.value, quality.mean_experts
-    return Compression(round(others + quality.expert_bytes), os.path.getsize(out), *figures, frontier)
+    return Compression(round(others + quality.expert_bytes), os.path.getsize(path), *figures)
+
+
+def _within(limit: float, choices: "_Choices", attempt: Callable[[Conversion], Compression]) -> Compression:
+    """Try ever finer allocations until one measures within the limit. Each miss corrects the next prediction."""
+    aim, finest = limit, choices.best[-1]
+    for tries_left in reversed(range(_TRIES)):
+        chosen = next((each for each in choices.best if each.divergence <= aim and tries_left), finest)
+        made = attempt(choices.conversion_for(chosen))
+        if made.kl_divergence <= limit:
+            return made
+        if chosen is finest:
+            break
+        aim = 0.85 * chosen.divergence * limit / made.kl_divergence
+    raise InputError(
+        f"the KL limit is {limit:g}, but the finest formats give {made.kl_divergence:.3g} on held-out text; "
+        "raise the limit, or use --type Q8_0"
+    )
 
 
 def _built_in_text() -> str:
@@ -86,34 +124,53 @@ def _built_in_text() -> str:
     return f"{built_in_text()}\n{files(__package__).joinpath('further.txt').read_text('utf-8')}"
 
 
-def _spend(
-    conversion: Conversion, goal: Goal, fine: Engine, chunks: Calibration, inputs: RecordedInputs, scratch: Path
-) -> list[tuple[float, float]]:
-    """Sets the conversion's formats and schedule. Returns the frontier."""
-    demands, fixed = _demands(conversion, fine, chunks, inputs, scratch)
-    by_size, routing, tuner = goal.size is not None, [(1.0, 0.0)], None
-    if fine.graph.mixtures and not by_size:
-        tuner = Tuner(fine, spread(chunks.search, _TUNING_CHUNKS), 1, conversion.progress)
-        curve = tuner.frontier(static=False)
-        routing += [(share * (1 + _SLACK), curve.errors[curve.at_cost(share)]) for share in _SHARES]
-    spent, best = attrgetter("size" if by_size else "bytes_per_token"), list[Allocation]()
-    for each in sorted(allocations(demands, routing, fixed, by_size), key=spent):
-        best += [each] if not best or each.divergence < best[-1].divergence else []
-    if goal.max_kl is not None:
-        chosen = next((each for each in best if each.divergence <= goal.max_kl), best[-1])
-    elif fitting := [each for each in best if spent(each) <= (goal.size or goal.bytes_per_token or 0)]:
-        chosen = fitting[-1]
-    else:
-        raise InputError(f"the budget is too small; this model needs at least {math.ceil(spent(best[0]) / 1e6):,}M")
-    conversion.formats |= chosen.formats
-    main = Counter[str]()
-    for name, format in chosen.formats.items():
-        main[format.name] += demands[name].stored
-    conversion.label_as(main.most_common(1)[0][0])
-    schedule = tuner.for_budget(chosen.share / (1 + _SLACK), static=False) if tuner and chosen.share < 1 else None
-    keys: dict[str, Any] = schedule_metadata(fine, schedule, is_private=True) if schedule else {}
-    conversion.metadata = {key: value for key, value in (conversion.metadata | keys).items() if value is not None}
-    return [(spent(each), each.divergence) for each in best[:: max(len(best) // 60, 1)]]
+class _Choices:
+    """The ways to spend bytes on a model's formats and experts that no other way beats, cheapest first."""
+
+    def __init__(
+        self,
+        conversion: Conversion,
+        goal: Goal,
+        fine: Engine,
+        chunks: Calibration,
+        inputs: RecordedInputs,
+        scratch: Path,
+    ) -> None:
+        self._conversion, self._goal, self._fine, self._tuner = conversion, goal, fine, None
+        self._demands, fixed = _demands(conversion, fine, chunks, inputs, scratch)
+        by_size, routing = goal.size is not None, [(1.0, 0.0)]
+        if fine.graph.mixtures and not by_size:
+            self._tuner = Tuner(fine, spread(chunks.search, _TUNING_CHUNKS), 1, conversion.progress)
+            curve = self._tuner.frontier(static=False)
+            routing += [(share * (1 + _SLACK), curve.errors[curve.at_cost(share)]) for share in _SHARES]
+        self._spent, self.best = attrgetter("size" if by_size else "bytes_per_token"), list[Allocation]()
+        for each in sorted(allocations(self._demands, routing, fixed, by_size), key=self._spent):
+            if not self.best or each.divergence < self.best[-1].divergence:
+                self.best.append(each)
+
+    def within_budget(self) -> Conversion:
+        budget = self._goal.size or self._goal.bytes_per_token or 0
+        if not (fitting := [each for each in self.best if self._spent(each) <= budget]):
+            least = math.ceil(self._spent(self.best[0]) / 1e6)
+            raise InputError(f"the budget is too small; this model needs at least {least}M")
+        return self.conversion_for(fitting[-1])
+
+    def conversion_for(self, chosen: Allocation) -> Conversion:
+        """A copy of the conversion, with the allocation's formats and a schedule for its share of the experts."""
+        conversion, keys = copy(self._conversion), {}
+        if self._tuner and chosen.share < 1:
+            schedule = self._tuner.for_budget(chosen.share / (1 + _SLACK), static=False)
+            keys = schedule_metadata(self._fine, schedule, is_private=True)
+        conversion.formats = conversion.formats | chosen.formats
+        conversion.metadata = {key: value for key, value in (conversion.metadata | keys).items() if value is not None}
+        stored = Counter[str]()
+        for name, format in chosen.formats.items():
+            stored[format.name] += self._demands[name].stored
+        conversion.label_as(stored.most_common(1)[0][0])
+        return conversion
+
+    def frontier(self) -> list[tuple[float, float]]:
+        return [(self._spent(each), each.divergence) for each in self.best[:: max(len(self.best) // 60, 1)]]
 
 
 def _demands(
