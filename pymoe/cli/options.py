@@ -154,6 +154,7 @@ def open_model(args: argparse.Namespace, **options: Any) -> Model:
     if hasattr(args, "draft"):
         path = None if args.model_draft is None else resolve(args.model_draft, progress=True, heads=True)
         options["drafts"] = DraftSources(engine, args.draft, path, args.exact_head)
+        options |= {"cache_dir": args.cache_dir, "cache_dir_size": args.cache_dir_size}
     model = Model(engine, chosen_schedule(args, engine), **{"ctx_size": args.ctx_size} | options)
     if engine.runner.kernels.name == "scalar" and "PYMOE_ISA" not in os.environ:
         note("warning: this build has no vector kernels for this processor, and is about four times slower for it")

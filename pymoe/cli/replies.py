@@ -40,10 +40,12 @@ def add_reply_arguments(parser: argparse.ArgumentParser, has_prompt: bool = True
     )
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use in place of the model's")
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the template")
-    add = parser.add_argument_group("speed", "Drafts never change a reply.").add_argument
+    add = parser.add_argument_group("speed", "These never change a reply.").add_argument
     add("--draft", choices=MODES, default="auto", help="where guesses of the next tokens come from (default: auto)")
     add("-md", "--model-draft", metavar="MODEL", help="a draft head in a file of its own, or a small model")
     add("--exact-head", action="store_true", help="multiply by the whole output matrix in every step")
+    add("--cache-dir", metavar="FOLDER", help="keep the prefix cache, and so the prompts, on the disk for later runs")
+    add("--cache-dir-size", metavar="SIZE", help="the most that the folder may hold (default: 20G)")
     add_sampling_arguments(parser)
 
 
@@ -92,7 +94,7 @@ def speeds(timings: Timings) -> str:
 
 
 def read_prompt(stream: Stream) -> None:
-    """With a progress bar, if it is long."""
+    """Wait for the prompt to be read, with a progress bar if it is long."""
     total = stream.usage.prompt_tokens
     with progress_bar("prompt", total, "token", show=total > _LONG_PROMPT) as advance:
         stream.wait_for_prompt(advance)

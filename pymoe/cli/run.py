@@ -13,6 +13,7 @@ from pymoe.cli.replies import (
     chat_template,
     fills_context,
     opening_messages,
+    read_prompt,
     reply_options,
     show,
     speeds,
@@ -58,12 +59,11 @@ def run(args: argparse.Namespace) -> None:
         )
     messages = [*opening_messages(args), {"role": "user", "content": text}]
     options = reply_options(args) | ({} if args.tools is None else {"tools": read_json(args.tools)})
-    model = open_model(args, cache_ram=0, chat_template=chat_template(args))
-    _refuse_unread_input(args)
-    (stream,) = model.submit([text], **options) if args.raw else model.submit(conversations=[messages], **options)
-    if not args.json:
-        show(stream)
-    result = stream.result()
+    with open_model(args, cache_ram=0, chat_template=chat_template(args)) as model:
+        _refuse_unread_input(args)
+        (stream,) = model.submit([text], **options) if args.raw else model.submit(conversations=[messages], **options)
+        (read_prompt if args.json else show)(stream)
+        result, routing = stream.result(), routing_of(model)
     _refuse_unread_input(args)
     usage, timings = result.usage, result.timings
     if args.json:
@@ -74,6 +74,7 @@ def run(args: argparse.Namespace) -> None:
                 "tool_calls": [] if args.raw else [call.to_openai() for call in result.tool_calls],
                 "tokens": result.tokens,
                 "prompt_tokens": result.prompt_tokens,
+                "cached_tokens": usage.cached_tokens,
                 "finish_reason": result.finish_reason,
                 "schedule": model.schedule,
                 "expert_rescale": model.schedule.rescale,
@@ -88,9 +89,10 @@ def run(args: argparse.Namespace) -> None:
     if usage.completion_tokens:
         decode = f"; decode: {usage.completion_tokens - 1} at {speeds(timings)}"
         note(
-            f"prompt: {usage.prompt_tokens} at {timings.prompt_per_second:.1f} tokens/s"
+            f"prompt: {usage.prompt_tokens - usage.cached_tokens} at {timings.prompt_per_second:.1f} tokens/s"
+            + f", {usage.cached_tokens} cached" * bool(usage.cached_tokens)
             + decode * (usage.completion_tokens > 1)
-            + f"; experts: {routing_of(model)}" * (model.schedule != model.file_schedule)
+            + f"; experts: {routing}" * (model.schedule != model.file_schedule)
         )
     if fills_context(result, options):
         note(f"stopped because the context of {model.ctx_size} tokens is full")

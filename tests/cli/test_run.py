@@ -12,6 +12,7 @@ from golden_models import model_path
 
 import pymoe
 from pymoe.cli import console, run
+from pymoe.cli.main import main
 from pymoe.generation.sampler import Sampler
 from pymoe.sources.paths import DEFAULT_MODEL
 
@@ -144,6 +145,20 @@ def test_a_slow_pipe_is_read_to_its_end_and_follows_the_other_texts(model, monke
         monkeypatch.setattr(sys, "stdin", pipe)
         found = json_output(*GREEDY, "--raw", "-f", tmp_path / "file")
     assert found["prompt_tokens"] == model.tokenize(f"{PROMPT}\n\nthen\n\nlast")
+
+
+def test_a_later_run_finds_its_prompt_in_the_cache_folder(tmp_path):
+    line = "run", MODEL, "--raw", "-p", PROMPT * 30, "-n", 8, "--temp", 0
+    plain, first, second = json_output(*line), *(json_output(*line, "--cache-dir", tmp_path / "c") for _ in "12")
+    assert plain["tokens"] == first["tokens"] == second["tokens"]
+    assert (first["cached_tokens"], second["cached_tokens"]) == (0, len(plain["prompt_tokens"]) - 1)
+
+
+@pytest.mark.parametrize(("repeats", "terminal", "shown"), [(200, True, True), (200, False, False), (2, True, False)])
+def test_a_long_prompt_has_a_progress_bar_on_a_terminal(repeats, terminal, shown, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    assert main(["run", str(MODEL), "--raw", "-p", "a Z " * repeats, "-n", "1", "-c", "2048", "-t", "1"]) == 0
+    assert ("prompt:   0%" in capsys.readouterr().err) == shown
 
 
 def test_a_full_context_is_mentioned():
