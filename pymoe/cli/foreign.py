@@ -18,8 +18,7 @@ _WITHOUT_EFFECT = {
     "pymoe chooses that itself": """
         -b= --batch-size= -ub= --ubatch-size= -tb= --threads-batch= -td= -tbd= --no-mmap --mlock -mmp= -lm=
         --load-mode= --numa= --prio= --poll= --cache-reuse= --swa-full -ctxcp= --ctx-checkpoints= -cms= -sps=
-        --no-warmup --warmup --no-repack -nr -amb= --keep= --threads-http= -to= --timeout= -ctkd=
-        -ctvd=
+        --no-warmup --warmup -amb= --keep= --threads-http= -to= --timeout= -ctkd= -ctvd=
     """,
     "drafts are on, and pymoe chooses their length": """
         --spec-type= --draft-max= --draft-min= --draft-p-min= --spec-draft-n-max= --spec-draft-n-min=
@@ -33,7 +32,6 @@ _WITHOUT_EFFECT = {
 }
 #: Flags that pass only with the values that say what pymoe does anyway, such as those that turn a sampler off.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "--dry-multiplier": (0.0,),
     "--xtc-probability": (0.0,),
     "--typical": (1.0,),
     "--typical-p": (1.0,),
@@ -49,7 +47,7 @@ _REFUSED = """
     -ag -bf -bs -cl -dr -e -embd -gan -gaw -hfd -hff -hfrd -hft -jf -lcd -lcs -lzm -mm -mmu -mu -no-kvu -nocb -npl
     -npp -ns -ntg -oe -pg -pps -ptc -rpc -sp --special --lora --mmproj --grammar --grammar-file --chat-template
     --no-jinja --prompt-cache --embedding --embeddings
-    --samplers --context-shift --kl-divergence --kl-divergence-base --hellaswag
+    --context-shift --kl-divergence --kl-divergence-base --hellaswag
 """
 _INSTEAD = {
     "--grammar": "--json-schema",

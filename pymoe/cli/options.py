@@ -10,16 +10,21 @@ from pymoe.cli.console import note
 from pymoe.cli.rope import add_rope_arguments
 from pymoe.engine.engine import Engine
 from pymoe.engine.layout import CACHE_TYPES
-from pymoe.engine.step import ExpertReads
+from pymoe.engine.store import ExpertReads
 from pymoe.files.atomic import refuse_replacing
 from pymoe.files.overrides import parse_overrides
 from pymoe.files.sizes import format_size
-from pymoe.generation.drafts.sources import DraftSources
+from pymoe.loading import load
 from pymoe.model import Model
-from pymoe.placement.choice import placement_for
 from pymoe.schedules.schedule import Schedule
 from pymoe.schedules.syntax import describe_schedule
 from pymoe.sources.paths import DEFAULT_MODEL, resolve
+
+#: The flags that are keywords of `load` under the same name, for the commands that have them.
+_LOAD_SETTINGS = (
+    *("threads", "ctx_size", "cache_type_k", "cache_type_v", "memory_budget", "prefer_resident", "repack"),
+    *("distributed", "draft", "draft_model", "exact_head", "parallel", "cache_dir", "cache_dir_size"),
+)
 
 
 def add_model_argument(
@@ -58,10 +63,10 @@ class _Repack(argparse.Action):
     """llama-bench gives it a value, and other programs do not. So the word after it may be the model."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        namespace.repack = value not in ("0", "off")
-        if value not in (None, "0", "1", "off", "on"):
+        namespace.repack = "auto" if value == "auto" else value not in ("0", "off")
+        if value not in (None, "0", "1", "off", "on", "auto"):
             if not hasattr(namespace, "named_models") or re.fullmatch("[01,]+", value):
-                parser.error(f"{flag} is followed by {value!r:.40}; expected 0, 1 or nothing")
+                parser.error(f"{flag} is followed by {value!r:.40}; expected 0, 1, auto or nothing")
             namespace.named_models = [*namespace.named_models, value]
 
 
@@ -116,49 +121,46 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
         "--run-time-repack",
         action=_Repack,
         nargs="?",
-        default=False,
-        metavar="0|1",
-        help="copy the weights into an order that is quicker with AVX2",
+        default="auto",
+        metavar="0|1|auto",
+        help="copy the weights into this CPU's fastest layout (default: auto, in the background if they fit)",
     )
+    add("--no-repack", "-nr", dest="repack", action="store_false", help="the same as --repack 0")
     add("-ctk", "--cache-type-k", choices=CACHE_TYPES, default="i16", help="how keys are cached (default: i16)")
     add("-ctv", "--cache-type-v", choices=CACHE_TYPES, default="i16", help="how values are cached (default: i16)")
     add_rope_arguments(parser)
 
 
-def open_engine(args: argparse.Namespace, threads: int | None = None, reads_in: bool = True) -> Engine:
-    """For commands that work below the public face. Without `reads_in`, nothing fetches the weights ahead."""
-    settings = threads or args.threads, parse_overrides(args.override_kv), (args.cache_type_k, args.cache_type_v)
-    if hasattr(args, "open_shared"):
-        return args.open_shared(*settings)
-    place = placement_for(args.memory_budget, args.prefer_resident, args.repack) if reads_in else None
-    engine = Engine(resolve(args.model, progress=True), *settings, place)
-    if isinstance(output := getattr(args, "output", None), str) and args.command != "bench":
-        refuse_replacing(output, *engine.file.paths)
-    if reads := engine.placement.reads:
+def open_model(args: argparse.Namespace, **options: Any) -> Model:
+    """Load the model that the flags describe. `options` are keywords of `load`, and beat the flags."""
+    settings = {name: getattr(args, name) for name in _LOAD_SETTINGS if hasattr(args, name)}
+    settings = {"draft": "off", "override_kv": parse_overrides(args.override_kv)} | settings | options
+    model = load(args.model, progress=True, **settings)
+    engine, reads = model.engine, model.engine.store.reads
+    model.schedule = chosen_schedule(args, engine)
+    _protect_files(args, engine)
+    if reads:
         if args.memory_budget is None:
-            note(
-                f"note: the model does not fit in memory, so it runs under --memory-budget {format_size(reads.budget)}"
-            )
+            size = format_size(reads.budget)
+            note(f"note: the model does not fit in memory, so it runs under --memory-budget {size}")
         args.afterwards.append(partial(_report_reads, reads))
+    if engine.runner.kernels.name == "scalar" and "PYMOE_ISA" not in os.environ:
+        note("warning: this build has no vector kernels for this processor, and is about four times slower for it")
+    return model
+
+
+def open_engine(args: argparse.Namespace, threads: int | None = None, reads_in: bool = True) -> Engine:
+    """For commands that work below the public face. Without `reads_in`, no weights are read."""
+    if reads_in:
+        return open_model(args, threads=threads).engine
+    overrides, cache_types = parse_overrides(args.override_kv), (args.cache_type_k, args.cache_type_v)
+    _protect_files(args, engine := Engine(resolve(args.model, progress=True), 1, overrides, cache_types))
     return engine
 
 
 def chosen_schedule(args: argparse.Namespace, engine: Engine) -> Schedule:
     counts = engine.default_schedule if args.expert_layers is None else args.expert_layers
     return engine.rules.make(counts, args.expert_rescale, args.expert_floor)
-
-
-def open_model(args: argparse.Namespace, **options: Any) -> Model:
-    """The model that the flags describe. `options` go to it too."""
-    engine = open_engine(args)
-    if hasattr(args, "draft"):
-        path = None if args.model_draft is None else resolve(args.model_draft, progress=True, heads=True)
-        options["drafts"] = DraftSources(engine, args.draft, path, args.exact_head)
-        options |= {"cache_dir": args.cache_dir, "cache_dir_size": args.cache_dir_size}
-    model = Model(engine, chosen_schedule(args, engine), **{"ctx_size": args.ctx_size} | options)
-    if engine.runner.kernels.name == "scalar" and "PYMOE_ISA" not in os.environ:
-        note("warning: this build has no vector kernels for this processor, and is about four times slower for it")
-    return model
 
 
 def routing_of(model: Model) -> str:
@@ -169,3 +171,9 @@ def routing_of(model: Model) -> str:
 def _report_reads(reads: ExpertReads) -> None:
     if reads.misses:
         note(f"experts: {reads.hit_rate:.1%} were in memory; {reads.bytes_read / 1e6:,.1f} MB were read from the disk")
+
+
+def _protect_files(args: argparse.Namespace, engine: Engine) -> None:
+    """Refuse an output that is one of the model's files, which are known only now."""
+    if isinstance(output := getattr(args, "output", None), str) and args.command != "bench":
+        refuse_replacing(output, *engine.file.paths)

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     text, most = text_argument(args), None if args.chunks == -1 else args.chunks
     with open_model(args, ctx_size=None) as model:
-        other = None if args.against is None else load(args.against, threads=args.threads, progress=True)
+        other = None if args.against is None else load(args.against, threads=args.threads, draft="off", progress=True)
         quality = model.perplexity(text, against=other, ctx_size=args.ctx_size, chunks=most, progress=True)
         routing = routing_of(model)
     if args.json:

@@ -42,8 +42,14 @@ def add_reply_arguments(parser: argparse.ArgumentParser, has_prompt: bool = True
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the template")
     add = parser.add_argument_group("speed", "These never change a reply.").add_argument
     add("--draft", choices=MODES, default="auto", help="where guesses of the next tokens come from (default: auto)")
-    add("-md", "--model-draft", metavar="MODEL", help="a draft head in a file of its own, or a small model")
-    add("--exact-head", action="store_true", help="multiply by the whole output matrix in every step")
+    add(
+        "-md",
+        "--model-draft",
+        dest="draft_model",
+        metavar="MODEL",
+        help="a draft head in a file of its own, or a small model",
+    )
+    add("--exact-head", action="store_true", help="draft heads guess from the whole output matrix, not a rough copy")
     add("--cache-dir", metavar="FOLDER", help="keep the prefix cache, and so the prompts, on the disk for later runs")
     add("--cache-dir-size", metavar="SIZE", help="the most that the folder may hold (default: 20G)")
     add_sampling_arguments(parser)

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would only contend with the kernels'
 
     with listen(args.host, args.port) as listener:  # first, since a model may take long to fetch
-        model = open_model(args, parallel=args.parallel, cache_ram=cache_ram, chat_template=source)
+        model = open_model(args, cache_ram=cache_ram, chat_template=source)
         service = Service(model, args.alias or model.path.stem, args.max_queue, defaults, rescale=args.expert_rescale)
         server = Server(listener, service, keys, origins, has_page=args.webui)
         log.addHandler(RequestLog())

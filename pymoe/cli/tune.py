@@ -12,15 +12,8 @@ from pymoe.quality.calibration import CHUNK_TOKENS, MOST_CHUNKS
 from pymoe.quality.chart import write_chart
 from pymoe.quality.report import Rows, Tuning
 
-# The search sets the routing itself, and reaches experts in the mapped file.
-_UNUSED = {
-    "expert_layers": None,
-    "expert_floor": None,
-    "expert_rescale": None,
-    "memory_budget": "off",
-    "prefer_resident": 0,
-    "repack": False,
-}
+# The search sets the routing itself.
+_UNUSED = {"expert_layers": None, "expert_floor": None, "expert_rescale": None, "prefer_resident": 0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

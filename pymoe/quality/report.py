@@ -41,8 +41,6 @@ def tune(
         raise InputError("expected either a budget or a limit on the KL divergence")
     if max_kl is not None and not 0 < max_kl < math.inf:
         raise InputError(f"the KL limit is {max_kl:g}; expected a divergence above 0, such as 0.1")
-    if engine.placement.pauses:
-        raise InputError('tuning reads experts from the mapped file; open the model with memory_budget="off"')
     text = built_in_text() if text is None else text
     chunks = split_text(engine.tokenizer, text, min(size, engine.context_length), most)
     tuner = Tuner(engine, chunks.search, 1 if budget is None else budget, progress)

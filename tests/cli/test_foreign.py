@@ -115,4 +115,6 @@ def test_partial_files_go_with_the_signal_or_with_the_next_writer(tmp_path, numb
 def test_a_misspelt_key_in_a_schedule_file_is_named(tmp_path):
     (spec := tmp_path / "s.json").write_text('{"version": 1, "expert_layers": [1, 1, 1], "expert_floors": 1, "by": 1}')
     status, _, err = command("run", MODEL, *RUN, "-lec", spec)
-    assert status == 0 and err.count("warning") == 1 and "'expert_floors'" in err and "was expert_floor meant" in err
+    assert (
+        status == 0 and err.count("has the key") == 1 and "'expert_floors'" in err and "was expert_floor meant" in err
+    )

@@ -99,6 +99,15 @@ def test_logit_biases_add_up(model):
     )
 
 
+def test_dry_flags_are_the_library_s_settings(model):
+    flags = "--dry-multiplier", 50, "--dry-base", 2, "--dry-allowed-length", 1, "--dry-penalty-last-n", -1
+    flags += "--dry-sequence-breaker", "e", "--dry-sequence-breaker", "none", "--dry-sequence-breaker", "\\n"
+    settings = {"dry_multiplier": 50, "dry_base": 2, "dry_allowed_length": 1, "dry_penalty_last_n": -1}
+    wanted = model.generate(PROMPT, 80, temperature=0, ignore_eos=True, dry_sequence_breakers=["\n"], **settings).tokens
+    line = *GREEDY, "--raw", "-n", 80, "--ignore-eos"
+    assert json_output(*line, *flags)["tokens"] == wanted != json_output(*line)["tokens"]
+
+
 def test_samplers_that_are_left_out_are_off(model):
     found = json_output("run", MODEL, "--raw", "-p", PROMPT, "-n", 40, "-s", 7, "--samplers", "top_k;typ_p;temp;xtc")
     assert found["tokens"] == model.generate(PROMPT, 40, seed=7, top_p=1, min_p=0).tokens

@@ -78,17 +78,12 @@ def test_scales_for_each_expert_and_for_all(tmp_path, capsys):
 
 
 def test_draft_blocks_shrink_too(tmp_path, capsys):
-    blocks = ModelFile(model_path("glm4moe")).metadata["glm4moe.block_count"]
-
-    def draft(file):
-        last = f"blk.{blocks - 1}."
-        return {name.replace(last, f"blk.{blocks}."): t for name, t in file.tensors.items() if name.startswith(last)}
-
-    keys = {"glm4moe.block_count": blocks + 1, "glm4moe.nextn_predict_layers": 1}
-    _, keep = assert_prunes_as_banning(changed("glm4moe", tmp_path, draft, keys), tmp_path, capsys)
+    metadata = ModelFile(model_path("glm4moe")).metadata
+    draft = metadata["glm4moe.block_count"] - metadata["glm4moe.nextn_predict_layers"]
+    _, keep = assert_prunes_as_banning(model_path("glm4moe"), tmp_path, capsys)
     tensors = ModelFile(tmp_path / "pruned.gguf").tensors
     names = ("ffn_up_exps.weight", "ffn_gate_inp.weight", "exp_probs_b.bias")
-    assert {tensors[f"blk.{blocks}.{name}"].shape[0] for name in names} == {keep}
+    assert {tensors[f"blk.{draft}.{name}"].shape[0] for name in names} == {keep}
 
 
 def test_importance_is_weight_times_output_norm():
@@ -133,7 +128,7 @@ def test_a_table_of_experts_or_an_odd_tensor_is_refused(tmp_path, capsys):
     table = np.tile(np.arange(model.schedule[0], dtype=np.int32), (model.vocab_size, 1))
     for tensors, message in [
         ({"blk.0.ffn_gate_tid2eid.weight": stored(table, "I32")}, "table of token ids"),
-        ({"blk.0.ffn_up_exps.extra": stored(np.ones(7, np.float32))}, "does not divide"),
+        ({"blk.0.ffn_up_exps.extra": stored(np.ones(7, np.float32))}, "ffn_up_exps.extra"),
     ]:
         source = changed("mixtral", tmp_path, lambda _, tensors=tensors: tensors)
         assert main(command(source, tmp_path / "out.gguf", 4)) == 1
