@@ -9,7 +9,7 @@ from pymoe.sources.paths import cached_models
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--remove", metavar="NAME", help="delete this model's files; without :TYPE, of every type")
-    parser.add_argument("--json", action="store_true", help="print the list as JSON")
+    parser.add_argument("--json", action="store_true", help="print the list, or what remains of it, as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -25,8 +25,9 @@ def run(args: argparse.Namespace) -> None:
         for model in named:
             model.remove()
             note(f"removed {model.name}")
-    elif args.json:
+        models = [model for model in models if model not in named]
+    if args.json:
         print_json([{"name": model.name, "path": model.path, "bytes": model.bytes} for model in models])
-    else:
+    elif args.remove is None:
         for model in models:
             print(f"{model.bytes / 1e9:8.2f} GB  {ascii(model.name)[1:-1]}")

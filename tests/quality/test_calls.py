@@ -36,5 +36,4 @@ def test_a_tuned_schedule_saves_itself_for_its_own_model(tmp_path):
     assert model.make_schedule(tmp_path / "s.json") == tuning.schedule and tuning.held_out["tuned"]["cost"] < 0.8
     with pytest.raises(pymoe.ScheduleError, match="another model"):
         pymoe.load(model_path("qwen3moe"), tmp_path / "s.json")
-    with pytest.raises(pymoe.InputError, match="memory_budget"):
-        pymoe.load(PATH, memory_budget="20M").tune(TEXT, budget=0.7)
+    assert pymoe.load(PATH, memory_budget="20M").tune(TEXT, budget=0.7, **SMALL).schedule == tuning.schedule
