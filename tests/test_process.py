@@ -1,8 +1,10 @@
 """pymoe inside someone else's process: threads, forks, signals, closing and lack of memory."""
 
+import copy
 import gc
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -150,6 +152,58 @@ def test_a_forked_child_goes_on_even_if_another_thread_was_in_a_step():
         print(statuses, np.array_equal(session.eval(ids[20:]), wanted))
     """
     assert python(code, model_path("qwen35moe")) == "[0, 0, 0, 0] True\n"
+
+
+def test_any_thread_of_a_forked_child_generates_even_if_another_thread_was_generating(tmp_path):
+    code = """
+        import asyncio, os, signal, sys, threading, pymoe
+        from concurrent.futures import ThreadPoolExecutor
+        model = pymoe.load(sys.argv[1], threads=2, ctx_size=100_000, cache_dir=sys.argv[2])
+        ask = dict(prompt=list(range(30)), max_tokens=4, temperature=0)
+        wanted, (endless,) = model.generate(**ask), model.submit([[40]], ignore_eos=True)
+        (busy := threading.Thread(target=endless.result)).start()
+        while endless.usage.completion_tokens < 3:
+            busy.join(0.005)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            found = [ThreadPoolExecutor(1).submit(model.generate, **ask).result(), asyncio.run(model.agenerate(**ask))]
+            model.close()
+            os._exit(found != [wanted] * 2)
+        endless.close()
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(code, model_path("qwen35moe"), tmp_path) == "0\n"
+
+
+def test_a_thread_loads_and_generates_after_the_main_thread_has_returned(tmp_path):
+    code = """
+        import asyncio, sys, threading, pymoe.loading
+
+        def work():
+            threading.main_thread().join()
+            for options in {"memory_budget": "20M"}, {"repack": True}, {}:
+                with pymoe.load(sys.argv[1], threads=2, cache_dir=sys.argv[2], **options) as model:
+                    reply = asyncio.run(model.agenerate(list(range(30)), 4, response_format={"type": "json_object"}))
+                    print(reply.usage.cached_tokens)
+
+        threading.Thread(target=work).start()
+    """
+    assert python(code, model_path("qwen3moe"), tmp_path).split() == ["0", "29", "29"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_copies_and_pickles_keep_their_settings_and_go_their_own_way(duplicate, tmp_path, monkeypatch):
+    monkeypatch.chdir(model_path("qwen35moe").parent)
+    model = pymoe.load("model.gguf", threads=1, cache_type_k="q8_0", chat_template="{{ messages[0].content }}")
+    model.schedule, model.ctx_size = model.make_schedule(1, ban={0: [2]}), 99
+    monkeypatch.chdir(tmp_path)
+    (session := model.session()).eval(IDS[:20])
+    other, other_session, wanted = duplicate(model), duplicate(session), model.logits(IDS)
+    assert (other.schedule, other.ctx_size, other.chat_template) == (model.schedule, 99, model.chat_template)
+    assert np.array_equal(other_session.eval(IDS[20:]), wanted[-1]) and session.tokens == IDS[:20]
+    model.schedule = 2
+    model.close()
+    assert np.array_equal(other.logits(IDS), wanted)
 
 
 @linux_only

@@ -17,12 +17,14 @@ import zlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pymoe._version import __version__
 from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
 from pymoe.engine.layout import CacheLayout
@@ -56,10 +58,14 @@ class PrefixFiles:
     """One model's view of a folder. One thread finds and saves; a thread of its own writes while there is work."""
 
     def __init__(self, engine: Engine, folder: str | os.PathLike[str], max_bytes: int = DEFAULT_BYTES) -> None:
+        from filelock import FileLock  # which is slow to import
+
         self._folder, self._max_bytes = _private_folder(folder), max_bytes
+        self._turn = partial(FileLock, self._folder / "lock", mode=0o600)
         # The fingerprint only samples the weights, so a file that was edited is known by its time.
         files = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, engine.file.paths)]
-        self._model = json.dumps([cache_traits(engine), engine.runner.kernels.name, files], sort_keys=True)
+        # Another release or instruction set may round differently.
+        self._model = json.dumps([cache_traits(engine), files, __version__, engine.runner.kernels.name], sort_keys=True)
         self._known: dict[str, np.ndarray] = {}  # the labels in each file, by its name
         self._waiting: deque[tuple[Prefix, Context]] = deque(maxlen=_MOST_WAITING)
         self._writer: threading.Thread | None = None
@@ -170,13 +176,11 @@ class PrefixFiles:
         return context.fork()  # which marks its pages as shared
 
     def _write_waiting(self) -> None:
-        from filelock import FileLock
-
         failure = None
         while waiting := self._next_waiting():
             try:
                 _private_folder(self._folder.parent)  # which may have been deleted, to clear the cache
-                with FileLock(self._folder / "lock", mode=0o600):
+                with self._turn():
                     self._write(*waiting)
             except Exception as error:  # no reply is harmed, and a later one will only be slower
                 failure = getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -232,7 +236,7 @@ class PrefixFiles:
 
     def _write_file(self, name: str, parts: Sequence[Any]) -> None:
         """There is no fsync: what a power cut leaves fails its checksum."""
-        descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=self._folder)  # for its owner alone
+        descriptor, unnamed = tempfile.mkstemp(_PARTIAL, dir=self._folder)  # for its owner alone
         try:
             with open(descriptor, "wb") as file:
                 checksum = zlib.crc32(name.encode())
@@ -240,9 +244,9 @@ class PrefixFiles:
                     checksum = zlib.crc32(part, checksum)
                     file.write(part)
                 file.write(_CHECKSUM.pack(checksum))
-            os.replace(partial, self._folder / name)
+            os.replace(unnamed, self._folder / name)
         finally:
-            self._delete([partial])
+            self._delete([unnamed])
 
     def _delete(self, names: Iterable[str]) -> None:
         for name in names:

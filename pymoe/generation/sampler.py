@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import random
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -91,18 +90,6 @@ class Sampling:
         return bool(
             self.repeat_last_n != 0 and (self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty)
         )
-
-    @property
-    def reach(self) -> int:
-        """How many of the model's best tokens may matter."""
-        if (
-            self.dry_multiplier
-            or self.penalises
-            or max(self.logit_bias.values(), default=0) > 0
-            or (self.top_k <= 0 < self.temperature)
-        ):
-            return sys.maxsize
-        return (self.top_k if self.temperature else 1) + len(self.logit_bias)
 
     @classmethod
     def from_file(cls, metadata: Mapping[str, Any], **given: Any) -> Sampling:
