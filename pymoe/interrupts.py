@@ -1,10 +1,12 @@
 """Ctrl-C, put off to places where it can do no harm. Python would raise it between any two instructions."""
 
+import _signal as signal  # type: ignore[import-not-found]
 import os
-import signal
 import threading
 from types import FrameType
 from typing import Any
+
+# `signal` wraps `_signal` only to turn numbers into enums, which would take a quarter of Python's time in a step.
 
 
 class _Hold:

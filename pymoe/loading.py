@@ -62,7 +62,7 @@ def load(
         raise InputError("cache_dir cannot be used with prefer_resident, whose routing depends on what ran before")
     placement, cache_types = Placement(memory_budget, prefer_resident, repack), (cache_type_k, cache_type_v)
     leader = join(source, threads is None) if distributed else None
-    path = resolve(source, progress)
+    path = resolve(source, progress, override_kv=override_kv)
     draft_path = None if draft_model is None else resolve(draft_model, progress, heads=True)
 
     def settle(engine: Engine, shares: Collection[Matrix] = (), processes: int = 1) -> DraftSources:

@@ -36,7 +36,7 @@ WHOLE_TOKENS = 32
 STAGE_WORK = 3e10
 #: The most logits that a step should make: a 262k vocabulary still gets 64 rows.
 LOGIT_BYTES = 64 << 20
-_CACHED_PROGRAMS = 4
+_CACHED_PROGRAMS = 6
 _NOTHING = nullcontext()
 
 
@@ -50,7 +50,10 @@ class States(NamedTuple):
 class Runner:
     """Any thread may take a step; steps take turns. A step that fails or is interrupted advances no context.
 
-    The graph of `logits` runs as far as its final states. `head` makes logits of those.
+    A step ends at the final states, and `head` makes logits of those. Where only the logits are wanted, and this
+    process has the whole head, its product is simply the step's last stage.
+
+    Decoding pushes Python out of every cache, so each call on the path of one token costs microseconds, on one core.
     """
 
     def __init__(self, logits: Value, layout: CacheLayout, store: Store) -> None:
@@ -61,11 +64,13 @@ class Runner:
         self.logit_rows = max(LOGIT_BYTES // (4 * self.vocab_size), 1)
         #: Wraps every step from its start to its commit: to announce it to other ranks, or to lean its routing.
         self.around: Callable[[Sequence[Piece], Taps | None], AbstractContextManager[object]] | None = None
+        #: Cleared where MPI ranks share the output matrix.
+        self.has_whole_head = True
         state = self.graph.names["output_norm"]
         drafting = self.graph.shared.get("draft_state", state)
         self.state_width, self.drafting_width = state.size, drafting.size
-        self._output = state.copy() if drafting.op is state.op else join(state.heads(1), drafting)
-        self._usual_slots = max((mixture.count for mixture in self.graph.mixtures.values()), default=0)
+        self._states = state.copy() if drafting.op is state.op else join(state.heads(1), drafting)
+        self._usual_slots = max((mixture.count for mixture in self.graph.mixtures.values()), default=0) or 1
         self._fixed = {layer: m.fixed for layer, m in self.graph.mixtures.items() if m.fixed is not None}
         self._position_work = max(map(growth, self.graph.ops))
         self._programs: dict[tuple[object, ...], Program] = {}
@@ -89,6 +94,8 @@ class Runner:
 
         With `tentative`, the last few can be taken back.
         """
+        if len(ids) == 1:
+            return self.step([Piece(context, ids, wanted, tentative=int(tentative))], taps)
         self.check_ids(ids)
         logits, skipped = np.empty((wanted, self.vocab_size), np.float32), len(ids) - wanted
         start = 0
@@ -100,9 +107,10 @@ class Runner:
 
     def step(self, pieces: Sequence[Piece], taps: Taps | None = None, out: np.ndarray | None = None) -> np.ndarray:
         """Run up to `batch_tokens` tokens from different contexts. Returns their wanted logits, in order."""
+        if self.has_whole_head and not (taps and taps.variation):
+            return self._advance(pieces, taps, self.logits, out)
         logits = self._room_for_logits(pieces) if out is None else out
-        assert logits.shape == (sum(piece.wanted for piece in pieces), self.vocab_size) and logits.flags.c_contiguous
-        self._advance(pieces, taps, logits=logits)
+        self._advance(pieces, taps, self._states, then=lambda states: self._make_logits(states, logits))
         return logits
 
     def step_for_drafts(
@@ -113,12 +121,14 @@ class Runner:
         wider = [p._replace(wanted=len(p.ids)) if is_whole else p for p, is_whole in zip(pieces, whole, strict=True)]
         ends = list(accumulate(piece.wanted for piece in wider))
         rows = [row for piece, end in zip(pieces, ends, strict=True) for row in range(end - piece.wanted, end)]
-        drafting = self._advance(wider, taps, logits=logits, rows=rows).drafting
+        out = self._advance(wider, taps, self._states, then=lambda states: self._make_logits(states[rows], logits))
+        drafting = out[:, -self.drafting_width :]
         return logits, [drafting[end - piece.wanted : end] for piece, end in zip(wider, ends, strict=True)]
 
     def states(self, pieces: Sequence[Piece], taps: Taps | None = None, feed: np.ndarray | None = None) -> States:
         """A step that makes no logits. `feed` is [tokens, width], for a graph with an input."""
-        return self._advance(pieces, taps, feed)
+        out = self._advance(pieces, taps, self._states, feed=feed)
+        return States(out[:, : self.state_width], out[:, -self.drafting_width :])
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if not len(ids):
@@ -127,16 +137,19 @@ class Runner:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise InputError(f"the token id {wrong} is not in the vocabulary; expected 0 to {self.vocab_size - 1}")
 
-    def program(self, slots: int = 0, taps: Taps | None = None, capacity: int = 0) -> Program:
+    def program(
+        self, slots: int = 0, taps: Taps | None = None, capacity: int = 0, output: Value | None = None
+    ) -> Program:
         """Taps get a program of their own, so the ordinary one carries nothing for them."""
-        slots = max(self._usual_slots, 1) if slots <= self._usual_slots else 1 << (slots - 1).bit_length()
-        key = (slots, capacity, *((taps.routing, *taps.names) if taps else ()))
+        slots = self._usual_slots if slots <= self._usual_slots else 1 << (slots - 1).bit_length()
+        output = output or (self.logits if self.has_whole_head else self._states)
+        key = slots, capacity, output.op, taps and (taps.routing, *taps.names)
         program = self._programs.pop(key, None)
         if program is None:
             kept = [self.graph.names[name].op for name in taps.names] if taps else []
             kept += [mixture.route for mixture in self.graph.mixtures.values()] if taps and taps.routing else []
             program = Program(
-                self._output,
+                output,
                 self.kernels,
                 self.workers,
                 capacity=capacity or self.batch_tokens,
@@ -163,48 +176,61 @@ class Runner:
     def _room_for_logits(self, pieces: Sequence[Piece]) -> np.ndarray:
         return np.empty((sum(piece.wanted for piece in pieces), self.vocab_size), np.float32)
 
+    def _make_logits(self, states: np.ndarray, logits: np.ndarray) -> None:
+        if len(logits):
+            self.head(states[:, : self.state_width], logits)
+            self.store.has_answered = True
+
     def _advance(
         self,
         pieces: Sequence[Piece],
         taps: Taps | None,
+        output: Value,
+        out: np.ndarray | None = None,
         feed: np.ndarray | None = None,
-        logits: np.ndarray | None = None,
-        rows: list[int] | slice = slice(None),
-    ) -> States:
-        """The one step. Before it commits, the head fills any `logits` from those `rows` of the final states."""
+        then: Callable[[np.ndarray], None] | None = None,
+    ) -> np.ndarray:
+        """The one step. Returns the wanted rows of `output`, which `then` gets before the contexts advance."""
         tokens = wanted = slots = 0
+        is_forced, contexts = bool(self._fixed), set()
         for piece in pieces:
+            context, count = piece.context, len(piece.ids)
             self.check_ids(piece.ids)
-            assert 0 <= piece.tentative <= min(len(piece.ids), TENTATIVE)
-            assert 0 <= piece.wanted <= len(piece.ids) and piece.context.storage is self.storage
-            tokens, wanted, slots = tokens + len(piece.ids), wanted + piece.wanted, max(slots, _slots_for(piece))
+            assert 0 <= piece.tentative <= TENTATIVE and piece.tentative <= count >= piece.wanted >= 0
+            assert context.storage is self.storage and context not in contexts
+            contexts.add(context)
+            tokens, wanted, slots = tokens + count, wanted + piece.wanted, max(slots, context.policy.slots)
+            if piece.forced or context.policy.schedule.forced:
+                is_forced, slots = True, max([slots, *(each.shape[-1] for each in (piece.forced or {}).values())])
         varied = Policy(taps.variation.schedule, self.graph.mixtures) if taps and taps.variation else None
         assert len(pieces) == 1 if varied else 0 < tokens <= self.batch_tokens
-        assert len({id(piece.context) for piece in pieces}) == len(pieces)
-        out = np.empty((wanted, self._output.size), np.float32)
-        states = States(out[:, : self.state_width], out[:, -self.drafting_width :])
+        if out is None:
+            out = np.empty((wanted, output.size), np.float32)
+        else:
+            assert out.shape == (wanted, output.size) and out.flags.c_contiguous
 
         with interrupts.Held(), self._guard.lock:
-            program = self.program(max(slots, varied.slots), taps, tokens) if varied else self.program(slots, taps)
+            program = self.program(max(slots, varied.slots) if varied else slots, taps, tokens if varied else 0, output)
             if feed is not None:
                 program.feed(feed)
-            forced = self._forced(pieces, tokens, program.slots)
+            forced = self._forced(pieces, tokens, program.slots) if is_forced else None
             buffers = self.storage.next_states(len(pieces))
             step = step_of(list(map(_run_of, pieces, buffers)), out, forced, len(self.storage.page_pools))
             with self.around(pieces, taps) if self.around else _NOTHING:
                 if taps and varied:
-                    self._run_varied(program, step, pieces[0].context.policy, varied, taps, states.final)
+                    self._run_varied(program, step, pieces[0].context.policy, varied, taps, out[:, : self.state_width])
                 else:
                     program.run(step)
-                if logits is not None and len(logits):
-                    self.head(states.final[rows], logits)
+                if then:
+                    then(out)
+                elif wanted and output is self.logits:
                     self.store.has_answered = True
                 interrupts.allow()
                 if taps:
                     self._collect(program, taps, tokens)
-                for piece, buffer in zip(pieces, buffers, strict=True):
-                    piece.context.commit(piece.ids, buffer, piece.tentative)
-        return states
+                for number, piece in enumerate(pieces):
+                    piece.context.commit(piece.ids, buffers[number], piece.tentative)
+        return out
 
     def _run_varied(
         self, program: Program, step: Step, policy: Policy, varied: Policy, taps: Taps, final: np.ndarray
@@ -225,9 +251,7 @@ class Runner:
             taps.varied[layer] = final.copy()
         program.run(step, done)
 
-    def _forced(self, pieces: Sequence[Piece], tokens: int, slots: int) -> np.ndarray | None:
-        if not self._fixed and not any(piece.forced or piece.context.policy.schedule.forced for piece in pieces):
-            return None
+    def _forced(self, pieces: Sequence[Piece], tokens: int, slots: int) -> np.ndarray:
         table = np.full((max(self.graph.mixtures) + 1, tokens, slots), -1, np.int32)
         start = 0
         for context, ids, _, forced, _ in pieces:
@@ -272,8 +296,3 @@ def _run_of(piece: Piece, next_state: Buffer | None) -> Run:
         piece.tentative,
         context.latest(EARLIER),
     )
-
-
-def _slots_for(piece: Piece) -> int:
-    slots = piece.context.policy.slots
-    return max(slots, *(experts.shape[-1] for experts in piece.forced.values())) if piece.forced else slots

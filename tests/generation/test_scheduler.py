@@ -11,6 +11,7 @@ from golden_models import KINDS
 from prompts import GREEDY, alone, begin, ids, load
 
 import pymoe
+from pymoe.engine.program import Program
 from pymoe.generation.stream import results
 
 
@@ -101,15 +102,19 @@ def test_a_reply_that_fails_harms_no_other(case, monkeypatch):
     model = load(case)
     expected = alone(case, ids(9))
 
+    def run_and_fail(program, step, run=Program.run):
+        run(program, step)
+        raise pymoe.ModelError("bad router")
+
     @contextmanager
-    def fail_in_the_head(pieces, taps):
+    def fail_late(pieces, taps):
         if any(len(piece.context) > 3 and max(piece.context.policy.schedule) == 1 for piece in pieces):
-            with mock.patch.object(model.engine.runner, "head", side_effect=pymoe.ModelError("bad router")):
+            with mock.patch.object(Program, "run", run_and_fail):
                 yield
         else:
             yield
 
-    monkeypatch.setattr(model.engine.runner, "around", fail_in_the_head)
+    monkeypatch.setattr(model.engine.runner, "around", fail_late)
     bad_step, bad_hook = begin(model, ids(4), experts=1), begin(model, ids(4, 1), logits_processor=lambda *_: 1 / 0)
     assert begin(model, ids(9)).result().logprobs == expected
     with pytest.raises(pymoe.ModelError, match="bad router"):

@@ -71,7 +71,6 @@ def looked_up(graph, array):
 
 def runner_for(answers, types, threads):
     runner = Runner(answers.named("output_norm"), CacheLayout(answers.graph, *types), Store(workers(threads)))
-    runner.head = lambda states, out: np.copyto(out, states)
     runner.check_ids = lambda ids: None  # there are more rows than outputs
     return runner, runner.context(Schedule([0]))
 

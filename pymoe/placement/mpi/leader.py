@@ -70,7 +70,7 @@ class Leader:
             try:
                 shares = share(engine, group)
                 runner.head = _SharedHead(self, ticket, whole, runner.logits.op.matrices[0], engine.store)
-                runner.around = partial(self._announcing, ticket, engine.store)
+                runner.around, runner.has_whole_head = partial(self._announcing, ticket, engine.store), False
                 settled, ours = settle(engine, shares, group.neighbours), traits(engine)
             finally:
                 reports = group.reports()
