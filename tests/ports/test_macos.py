@@ -10,6 +10,8 @@ from toolchains import ROOT, build_script, run
 #: zig takes features by a processor's name, and not by -march.
 CPUS = {"neon": "generic", "neon_dot": "apple_m1", "neon_i8mm": "apple_m2"}
 
+pytestmark = pytest.mark.slow
+
 
 def test_everything_compiles_for_apple_silicon_without_a_warning(tmp_path):
     pytest.importorskip("ziglang")

@@ -35,7 +35,10 @@ ATTENTION = [
     ("values in keys", ("q8_0", "q8_0")),
 ]
 
-pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,11 @@
 """The tests of kernels and models for AVX-512 and VNNI, on any CPU with AVX2.
 
 A copy of the kernels is compiled for AVX2 alone, against stand-ins for the newer instructions. That checks their
-logic, though not what a compiler makes of it for the real ones.
+logic, though not what a compiler makes of it for the real ones. Sets that this CPU has are left to the ordinary tests,
+unless the variable PYMOE_STAND_INS is `all`.
 """
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -15,7 +17,7 @@ from toolchains import ROOT, build_script, need, run
 from pymoe.kernels._kernels import supported
 
 STAND_INS = Path(__file__).with_name("stand_ins")
-ISAS = ["avx2_vnni", "avx512", "avx512_vnni"]
+NEWER = ["avx2_vnni", "avx512", "avx512_vnni"]
 FLAGS = ["-mavx2", "-mfma", "-mf16c", "-Wno-psabi"]
 NEWER_INSTRUCTION = r"%zmm|%k[0-7]|mm(1[6-9]|[23]\d)\b|\bvpdp|gf2p8"
 #: Of the tests that take the `isa` fixture: their files, and words in their names.
@@ -27,7 +29,19 @@ SELECTIONS = {
     "pools": (["models/test_sparse.py"], "pools"),
 }
 
-pytestmark = pytest.mark.skipif("avx2" not in supported(), reason="needs AVX2")
+
+def runs_natively(isa):
+    """With all of its code: avx512_vnni has further kernels for CPUs with VBMI."""
+    features = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    return isa in supported() and (isa != "avx512_vnni" or "avx512vbmi" in features)
+
+
+ISAS = [isa for isa in NEWER if os.environ.get("PYMOE_STAND_INS") == "all" or not runs_natively(isa)]
+
+pytestmark = [
+    pytest.mark.skipif("avx2" not in supported(), reason="needs AVX2"),
+    pytest.mark.skipif(not ISAS, reason="this CPU runs every set itself; PYMOE_STAND_INS=all uses stand-ins anyway"),
+]
 
 
 def without_assembly(source):
@@ -78,10 +92,10 @@ def copy(tmp_path_factory):
     return copy
 
 
-def test_the_copy_offers_every_newer_set_and_has_none_of_their_instructions(copy):
+def test_the_copy_offers_the_newer_sets_and_has_none_of_their_instructions(copy):
     need("objdump")
     assert copy.python("from pymoe.kernels._kernels import supported; print(*supported())").split() == ISAS
-    assert sorted(build_script("x86_64").ISA_FLAGS) == sorted(["scalar", "avx2", *ISAS])
+    assert sorted(build_script("x86_64").ISA_FLAGS) == sorted(["scalar", "avx2", *NEWER])
     real, standing_in = (next(root.glob("pymoe/kernels/_kernels.*.so")) for root in (ROOT, copy.folder))
     assert re.search(NEWER_INSTRUCTION, run("objdump", "-d", real))
     assert not re.search(NEWER_INSTRUCTION, run("objdump", "-d", standing_in))
@@ -93,5 +107,6 @@ def test_every_newer_set(copy, name):
     copy.test(*(f"tests/{file}" for file in files), "-k", f"avx and ({names})")
 
 
+@pytest.mark.skipif("avx512_vnni" not in ISAS, reason="this CPU runs avx512_vnni itself")
 def test_grids_without_vbmi(copy):
     copy.test("tests/kernels", "-k", "avx512_vnni and IQ", LACKING_FEATURE="avx512vbmi")

@@ -38,6 +38,7 @@ def without_subnormals(type):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
 @pytest.mark.parametrize(("cpu", "best"), [("Nehalem", "scalar"), ("Haswell", "avx2")])
 def test_a_golden_model_and_quantised_products(cpu, best, tmp_path):

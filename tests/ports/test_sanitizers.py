@@ -27,7 +27,7 @@ OPTIONS = {
 }
 ATTENTION = "tests/models/test_attention.py"
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
 
 def sanitized_copy(folder, library, isas, *flags):
