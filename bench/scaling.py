@@ -7,6 +7,7 @@ own, and its memory is the growth of that process's peak.
 """
 
 import argparse
+import math
 import resource
 import tempfile
 import time
@@ -73,13 +74,15 @@ def measure(job: str, size: int, path: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    path = parser.parse_args().model
+    parser.add_argument("--scale", type=float, default=1, help="multiply every size by this")
+    args = parser.parse_args()
     print("| Job | Usual size | Seconds | MB | Seconds at ten times | MB at ten times |\n|---|---|---:|---:|---:|---:|")
-    for job, (size, unit) in JOBS.items():
+    for job, (usual, unit) in JOBS.items():
+        size = math.ceil(usual * args.scale)
         cells = [job.__name__.capitalize(), f"{size:,} {unit}"]
         for each in (size, 10 * size):
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                seconds, megabytes = process.submit(measure, job.__name__, each, path).result()
+                seconds, megabytes = process.submit(measure, job.__name__, each, args.model).result()
             cells += [f"{seconds:.2f}", f"{megabytes:.0f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
 
