@@ -97,4 +97,5 @@ def test_no_setting_changes_a_result(subject, name, monkeypatch):
     model = subject.load(**options)
     np.testing.assert_equal(results(model, subject), wanted)
     assert setting.took_effect(model, subject)
+    model.generate([22, 23], 1)  # the latest conversation stays in the prefix cache, whatever its size
     assert model.activity.cache_bytes <= options.get("cache_ram", np.inf)
