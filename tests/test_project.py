@@ -25,11 +25,11 @@ LEVELS = [
     ["graph", "chat", "checkpoints"],
     ["models", "schedules"],
     ["convert", "engine"],
-    ["sources", "generation", "ops", "quality", "benchmark"],
+    ["sources", "generation", "ops", "quality"],
     ["placement", "session", "tracing"],
     ["model"],
     ["loading"],
-    ["offload", "serve"],
+    ["offload", "serve", "benchmark"],
     ["cli"],
     ["__init__", "__main__"],
 ]

@@ -3,92 +3,115 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timezone
 from typing import Any
 
+from pymoe._version import __version__
 from pymoe.benchmark.bandwidth import read_bandwidth
-from pymoe.benchmark.peers import Peer
+from pymoe.benchmark.peers import Peer, Report
 from pymoe.benchmark.plan import Case, Plan
+from pymoe.benchmark.replies import Sample, time_replies
 from pymoe.benchmark.timing import Stopwatch
 from pymoe.engine.costs import memory_bytes, weight_bytes
+from pymoe.model import Model
 from pymoe.schedules.schedule import Schedule
 from pymoe.system import cpu_name
 
 OURS = "pymoe"
 
 
-def compare(
-    watches: Mapping[int, Stopwatch],
-    peers: Sequence[Peer],
-    plan: Plan,
-    rounds: int,
-    advance: Callable[[int], object],
-) -> list[dict[str, Any]]:
-    """A row for each case and engine. `watches` are by thread count; `advance` hears of each case that was timed."""
-    cases = list(plan)
-    engine = watches[plan.threads[0]].engine
-    seconds: defaultdict[tuple[Case, Peer | None], list[float]] = defaultdict(list)
-    bandwidth = dict.fromkeys(plan.threads, 0.0)
-    for _ in range(rounds):
-        for case in cases:
-            watch = watches[case.n_threads]
-            watch.warm_up(case)
-            seconds[case, None] += [watch.seconds(case) for _ in range(plan.repetitions)]
+class Comparison:
+    """A plan on one open model. The times stay here, so that a round which fails loses none of them."""
+
+    def __init__(self, model: Model, peers: Sequence[Peer], plan: Plan) -> None:
+        self.watch = Stopwatch(model.engine, model.schedule)
+        self._model, self._peers, self._plan = model, peers, plan
+        self._ours: defaultdict[Case, list[Sample]] = defaultdict(list)
+        self._theirs: defaultdict[tuple[Case, Peer], list[Report]] = defaultdict(list)
+        self._bandwidth = 0.0
+        self._time = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+    def run_round(self, advance: Callable[[int], object]) -> None:
+        """`advance` hears of each case that an engine has timed."""
+        plan, engine = self._plan, self.watch.engine
+        for case in plan:
+            self._ours[case] += self._samples(case)
             advance(1)
         # Under a budget the disk sets the pace, and the probe's memory would come on top.
-        for threads in plan.threads if any(plan.gens) and not engine.placement.reads else ():
-            bandwidth[threads] = max(bandwidth[threads], read_bandwidth(threads))
-        for peer in peers:
-            for case, samples in peer.seconds(engine.file.path, plan).items():
-                seconds[case, peer] += samples
-            advance(len(cases))
+        if any(case.n_gen and case.is_plain for case in plan) and not self._model.expert_reads:
+            self._bandwidth = max(self._bandwidth, read_bandwidth(plan.threads))
+        for peer in self._peers:
+            for case, report in peer.run(engine.file.path, plan, self.watch.runner.storage.layout.types).items():
+                self._theirs[case, peer].append(report)
+            advance(len(list(plan)))
 
-    rows = []
-    for case in cases:
-        watch, limit = watches[case.n_threads], bandwidth[case.n_threads]
-        ours = _row(OURS, case, seconds[case, None]) | _traffic(watch, watch.schedule, case, limit)
-        theirs = [
-            _row(peer.name, case, seconds[case, peer])
-            | _traffic(watch, engine.file_schedule, case, limit)
-            | {"derived": peer.derives(case)}
-            for peer in peers
-        ]
-        # A peer whose speed could not be told may have been the fastest.
-        if theirs and all(math.isfinite(row["median_ts"]) for row in theirs):
-            ours["ratio"] = ours["median_ts"] / max(row["median_ts"] for row in theirs)
-        ours |= {"isa": watch.runner.kernels.name, "schedule": list(watch.schedule)}
-        for row in ours, *theirs:
-            if case.n_gen and row["bytes_per_token"] is not None:
-                row["bandwidth_share"] = row["median_ts"] * (row["bytes_per_token"] + row["cache_bytes"]) / limit
-            rows.append(row | {"model_filename": str(engine.file.path), "cpu_info": cpu_name()})
-    return rows
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """One for each case and engine that has been timed."""
+        engine = self.watch.engine
+        common = {
+            "model_filename": str(engine.file.path),
+            "model_size": sum(tensor.nbytes for tensor in engine.file.tensors.values()),
+            "model_n_params": sum(math.prod(tensor.shape) for tensor in engine.file.tensors.values()),
+            "cpu_info": cpu_name(),
+            "test_time": self._time,
+        }
+        for case in (case for case in self._plan if self._ours[case]):
+            ours = self._our_row(case)
+            theirs = [self._their_row(case, peer) for peer in self._peers if self._theirs[case, peer]]
+            # A peer whose speed is missing, or could not be told, may have been the fastest.
+            if theirs and sum(math.isfinite(row["median_ts"]) for row in theirs) == len(self._peers):
+                ours["ratio"] = ours["median_ts"] / max(row["median_ts"] for row in theirs)
+            yield from (row | common for row in (ours, *theirs))
 
+    def _samples(self, case: Case) -> list[Sample]:
+        done, repetitions = len(self._ours[case]), self._plan.repetitions
+        if case.task:
+            text = self._plan.tasks[case.task]
+            time_replies(self._model, text, case._replace(n_gen=min(case.n_gen, 4)), 0)  # the warm-up
+            return [time_replies(self._model, text, case, seed) for seed in range(done, done + repetitions)]
+        self.watch.warm_up(case)
+        return [Sample(self.watch.seconds(case)) for _ in range(repetitions)]
 
-def _row(engine: str, case: Case, seconds: list[float]) -> dict[str, Any]:
-    """A difference of two noisy times may be zero or less, and then gives no speed."""
-    speeds = [case.tokens / time for time in seconds if time > 0]
-    middle = statistics.median(seconds)
-    return {
-        "engine": engine,
-        "test": case.label,
-        **case._asdict(),
-        "avg_ts": statistics.mean(speeds) if speeds else math.nan,
-        "stddev_ts": statistics.stdev(speeds) if len(speeds) > 1 else 0.0,
-        "median_ts": case.tokens / middle if middle > 0 else math.nan,
-        "samples_ts": speeds,
-        "derived": False,
-        "ratio": None,
-        "bandwidth_share": None,
-    }
+    def _our_row(self, case: Case) -> dict[str, Any]:
+        seconds, drafted, accepted = zip(*self._ours[case], strict=True)
+        row = self._row(OURS, case, seconds, self.watch.schedule)
+        row |= {"drafted_tokens": sum(drafted), "accepted_tokens": sum(accepted)}
+        return row | {
+            "version": __version__,
+            "isa": self.watch.runner.kernels.name,
+            "schedule": list(self.watch.schedule),
+        }
 
+    def _their_row(self, case: Case, peer: Peer) -> dict[str, Any]:
+        reports = self._theirs[case, peer]
+        seconds = [each for report in reports for each in report.seconds]
+        usual = statistics.mode(report._replace(seconds=()) for report in reports)
+        row = self._row(peer.name, case, seconds, self.watch.engine.file_schedule) | usual._asdict()
+        del row["seconds"]
+        return row | {"derived": peer.derives(case)}
 
-def _traffic(watch: Stopwatch, schedule: Schedule, case: Case, bandwidth: float) -> dict[str, Any]:
-    """Only decode reads every weight once for each token, and under floors their number is not known beforehand."""
-    if not case.n_gen or schedule.floors or not bandwidth:
-        return dict.fromkeys(("bytes_per_token", "cache_bytes", "read_bandwidth"))
-    runner = watch.runner
-    return {
-        "bytes_per_token": weight_bytes(runner.logits, schedule),
-        "cache_bytes": memory_bytes(runner.logits, runner.storage.layout, case.positions),
-        "read_bandwidth": bandwidth,
-    }
+    def _row(self, engine: str, case: Case, seconds: Sequence[float], schedule: Schedule) -> dict[str, Any]:
+        """A difference of two noisy times may be zero or less, and a reply may end at once. Neither gives a speed."""
+        speeds = [case.tokens / time for time in seconds if 0 < time < math.inf]
+        middle = statistics.median(seconds)
+        row = {
+            "engine": engine,
+            "test": case.label,
+            **case._asdict(),
+            "avg_ts": statistics.mean(speeds) if speeds else math.nan,
+            "stddev_ts": statistics.stdev(speeds) if len(speeds) > 1 else 0.0,
+            "median_ts": (speed := case.tokens / middle if 0 < middle < math.inf else math.nan),
+            "samples_ts": speeds,
+            "derived": False,
+        } | dict.fromkeys(
+            ("ratio", "best_setting", "bytes_per_token", "cache_bytes", "read_bandwidth", "bandwidth_share")
+        )
+        # Only plain decode reads each weight once for each token, and under floors their number is not known.
+        if case.n_gen and case.is_plain and not schedule.floors and self._bandwidth:
+            runner = self.watch.runner
+            weights = weight_bytes(runner.logits, schedule)
+            cache = memory_bytes(runner.logits, runner.storage.layout, case.positions)
+            row |= {"bytes_per_token": weights, "cache_bytes": cache, "read_bandwidth": self._bandwidth}
+            row["bandwidth_share"] = speed * (weights + cache) / self._bandwidth
+        return row

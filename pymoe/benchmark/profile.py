@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,16 @@ def profile(watch: Stopwatch, case: Case, repetitions: int) -> dict[str, Any]:
     """Stages that do the same in different layers are added up. Times are for one repetition."""
     runner, schedule = watch.runner, watch.schedule
     watch.warm_up(case)
-    program = runner.program(runner.context(schedule).policy.slots)
-    program.take_timings()
+    body, head = runner.program(runner.context(schedule).policy.slots), runner.head.product.program
+    for program in body, head:
+        program.take_timings()
     whole = sum(watch.seconds(case) for _ in range(repetitions)) / repetitions
-    timings = np.array(program.take_timings()) / [1e9, 1e9, 1] / repetitions
+    timings = np.array(body.take_timings() + head.take_timings()) / [1e9, 1e9, 1] / repetitions
 
     steps = case.n_gen or -(-case.n_prompt // runner.batch_tokens)
-    tail = plan_stages(runner.graph, runner.logits.op).tail
+    tail = {*plan_stages(runner.graph, runner.logits.op).tail, *chain(*head.stages)}
     totals: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
-    for stage, (seconds, serial, _) in zip(program.stages, timings, strict=True):
+    for stage, (seconds, serial, _) in zip([*body.stages, *head.stages], timings, strict=True):
         work = np.zeros(2)
         for op in stage:
             tokens = 1 if case.n_prompt and op in tail else case.tokens  # a prompt wants only its last logits

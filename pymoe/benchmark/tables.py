@@ -42,6 +42,7 @@ def speed_table(rows: Sequence[Row]) -> str:
         "ratio",
         "MB/token",
         "bandwidth",
+        "drafts kept",
     ]
     body = [
         [
@@ -54,6 +55,7 @@ def speed_table(rows: Sequence[Row]) -> str:
             figure(row["ratio"], ".2f"),
             figure(row["bytes_per_token"] and row["bytes_per_token"] + row["cache_bytes"], ",.1f", 1e6),
             f"{row['bandwidth_share']:.0%} of {row['read_bandwidth'] / 1e9:.1f} GB/s" if row["read_bandwidth"] else "",
+            f"{row['accepted_tokens']} of {row['drafted_tokens']}" if row.get("drafted_tokens") else "",
             _settings(row),
         ]
         for row in rows
@@ -62,13 +64,13 @@ def speed_table(rows: Sequence[Row]) -> str:
 
 
 def _settings(row: Row) -> str:
-    """As flags. Those that are off are left out."""
+    """As flags, without those that are off. A peer's row also says which of its own settings was the fastest."""
     flags = {"-lec": "expert_layers", "-ctk": "type_k", "-ctv": "type_v"}
-    for field in "expert_floor", "expert_rescale", "memory_budget", "prefer_resident", "repack", "override_kv":
+    for field in "expert_floor", "expert_rescale", "memory_budget", "prefer_resident", "repack", "override_kv", "draft":
         flags[f"--{field.replace('_', '-')}"] = field
-    return " ".join(
-        flag if row[field] is True else f"{flag} {row[field]}" for flag, field in flags.items() if row[field]
-    )
+    words = [flag if row[field] is True else f"{flag} {row[field]}" for flag, field in flags.items() if row.get(field)]
+    is_plain = (row["routing"] or "").endswith("plain top-k")
+    return " ".join(filter(None, [*words, "--no-expert-rescale" * is_plain, row["best_setting"]]))
 
 
 def profile_table(row: Row) -> str:
@@ -93,7 +95,7 @@ def profile_table(row: Row) -> str:
 
 def csv_table(rows: Sequence[Row]) -> str:
     """The fields that hold one value."""
-    fields = [name for name, value in rows[0].items() if not isinstance(value, list | dict)]
+    fields = list({name: None for row in rows for name, value in row.items() if not isinstance(value, list | dict)})
     text = io.StringIO()
     writer = csv.DictWriter(text, fields, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
             "writing SVG needs Graphviz's `dot`: install it (`apt install graphviz`, `brew install graphviz`), "
             "or write a .dot file"
         )
-    engine = open_engine(args, reads_in=False)
+    engine = open_engine(args)
     schedule, layer = (
         chosen_schedule(args, engine),
         min(engine.graph.mixtures, default=0) if args.layer is None else args.layer,

@@ -7,24 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from pymoe.benchmark.bandwidth import read_bandwidth
-from pymoe.benchmark.forecast import tokens_per_second
+from pymoe.benchmark.forecast import Machine, tokens_per_second
 from pymoe.benchmark.tables import markdown
 from pymoe.cli.console import note, print_json, printable
 from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_engine
 from pymoe.engine.costs import weight_bytes
 from pymoe.engine.engine import Engine
+from pymoe.engine.threads import workers
 from pymoe.errors import ModelError
 from pymoe.placement.choice import budget_for
 from pymoe.placement.disk import forecast
 from pymoe.placement.disk.division import Footprint
 from pymoe.schedules.schedule import Schedule
-from pymoe.schedules.syntax import format_counts
+from pymoe.schedules.syntax import describe_schedule, format_counts
 from pymoe.sources.paths import Source, in_cache
-from pymoe.system import available_memory, default_threads
+from pymoe.system import available_memory
 
-_USUAL_CONTEXT, _WORKING_BYTES = 8192, 500 << 20
+_USUAL_CONTEXT, _USUAL_PROMPT, _WORKING_BYTES = 8192, 512, 500 << 20
 _RULES = {
-    "rescale": "rescaling",
     "floors": "a floor on weights",
     "gains": "gains",
     "banned": "some experts never picked",
@@ -39,14 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.add_argument("--estimate", action="store_true", help="for a local file too, say if it fits and how fast")
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
-    add_running_arguments(parser, skip=("-t",))
+    add_running_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    args.threads = workers(args.threads).count
     if not (facts := _published(args)):
-        engine = open_engine(args, threads=1, reads_in=False)
+        engine = open_engine(args)
         facts = _facts(engine, chosen_schedule(args, engine), engine.context_size(args.ctx_size))
-        facts["budget"] = _budget(engine, facts, args.memory_budget)
+        facts["budget"] = _budget(engine, facts, args)
         facts["quantizations"] = [_outlook(engine.file.path.stem, engine, args)] if args.estimate else []
     if args.json:
         print_json(facts)
@@ -74,7 +75,7 @@ def _published(args: argparse.Namespace) -> dict[str, Any] | None:
         facts, outlooks = None, []
         for name, path in download_headers(source, Path(folder)).items():
             try:
-                engine = open_engine(argparse.Namespace(**vars(args) | {"model": path}), threads=1, reads_in=False)
+                engine = open_engine(argparse.Namespace(**vars(args) | {"model": path}))
             except ModelError as error:
                 note(printable(f"{name} cannot run: {error}"))
                 continue
@@ -90,29 +91,45 @@ def _published(args: argparse.Namespace) -> dict[str, Any] | None:
 def _outlook(name: str, engine: Engine, args: argparse.Namespace) -> dict[str, Any]:
     schedule, size = chosen_schedule(args, engine), sum(tensor.nbytes for tensor in engine.file.tensors.values())
     ctx_size = engine.context_size(args.ctx_size or min(_USUAL_CONTEXT, engine.context_length))
+    prompt = min(_USUAL_PROMPT, ctx_size)
+    steps = {
+        "tokens_per_second": range(1),
+        "full_tokens_per_second": range(ctx_size - 1, ctx_size),
+        "prefill_tokens_per_second": range(prompt),
+        "full_prefill_tokens_per_second": range(ctx_size - prompt, ctx_size),
+    }
+    machine = Machine(args.threads, packs=bool(args.repack))
     return {
         "name": name,
         "bytes": size,
         "bytes_per_token": weight_bytes(engine.runner.logits, schedule),
         "ctx_size": ctx_size,
         "fits": size + engine.runner.storage.layout.bytes_for(ctx_size) + _WORKING_BYTES <= available_memory(),
-        "tokens_per_second": tokens_per_second(engine.graph, schedule),
-    }
+        "threads": args.threads,
+    } | {field: tokens_per_second(engine.runner, schedule, at, machine) for field, at in steps.items()}
 
 
 def _outlook_table(rows: list[dict[str, Any]]) -> str:
-    header = ["file", "size", "read per token", f"fits with {rows[0]['ctx_size']:,} tokens", "tokens/s, if it fits"]
+    speeds = {
+        "tokens_per_second": "decode tokens/s, empty",
+        "full_tokens_per_second": "decode tokens/s, full",
+        "prefill_tokens_per_second": "prefill tokens/s, empty",
+        "full_prefill_tokens_per_second": "prefill tokens/s, full",
+    }
+    header = ["file", "size", "read per token", "fits", *speeds.values()]
     body = [
         [
             printable(row["name"]),
             _size(row["bytes"]),
             _size(row["bytes_per_token"]),
             "yes" if row["fits"] else "no",
-            f"{row['tokens_per_second']:.1f}",
+            *(f"{row[field]:,.1f}" for field in speeds),
         ]
         for row in rows
     ]
-    return markdown(header, body)
+    threads, ctx_size = rows[0]["threads"], rows[0]["ctx_size"]
+    caption = f"Estimates for -t {threads}, with the weights in memory and a context of {ctx_size:,} tokens:"
+    return f"{caption}\n\n{markdown(header, body)}"
 
 
 def _facts(engine: Engine, schedule: Schedule, ctx_size: int) -> dict[str, Any]:
@@ -123,6 +140,8 @@ def _facts(engine: Engine, schedule: Schedule, ctx_size: int) -> dict[str, Any]:
         "ctx_size": ctx_size,
         "moe_layers": list(mixtures),
         "schedule": schedule,
+        "expert_rescale": schedule.rescale,
+        "routing": describe_schedule(schedule, mixtures),
         "trained_schedule": [mixtures[layer].count if layer in mixtures else 0 for layer in range(len(schedule))],
         "tensor_bytes": sum(tensor.nbytes for tensor in tensors),
         "expert_bytes": sum(mixture.experts * mixture.expert_bytes for mixture in mixtures.values()),
@@ -136,15 +155,15 @@ def _facts(engine: Engine, schedule: Schedule, ctx_size: int) -> dict[str, Any]:
     }
 
 
-def _budget(engine: Engine, facts: dict[str, Any], memory_budget: str | None) -> dict[str, Any] | None:
+def _budget(engine: Engine, facts: dict[str, Any], args: argparse.Namespace) -> dict[str, Any] | None:
     """An estimate for the budget that was given, or for the one that the model would get here."""
     footprint = Footprint(engine.file, engine.graph)
-    if (budget := budget_for(footprint, memory_budget)) is None:
+    if (budget := budget_for(footprint, args.memory_budget)) is None:
         return None
     division = footprint.divide(budget)
     read = forecast.disk_bytes(footprint, division, facts["schedule"])
-    memory_speed = read_bandwidth(default_threads())
-    disk_speed = forecast.disk_speed(engine.file, footprint) if read else None
+    memory_speed = read_bandwidth(args.threads)
+    disk_speed = forecast.disk_speed(footprint) if read else None
     seconds = facts["bytes_per_token"] / memory_speed + (read / disk_speed if disk_speed else 0)
     return {
         "bytes": budget,
@@ -177,15 +196,8 @@ def _summary(facts: dict[str, Any]) -> dict[str, str]:
     if layers := facts["moe_layers"]:
         lines["read per token"] += f", of which {_size(facts['expert_bytes_per_token'])} are routed experts"
         lines["experts"] = f"{facts['expert_count']} in {len(layers)} layers, {_size(facts['expert_bytes'])} in all"
-        lines["schedule"] = ", with ".join(
-            filter(
-                None,
-                [
-                    format_counts(facts["schedule"], layers),
-                    ", ".join(_RULES[name] for name in facts["schedule"].options),
-                ],
-            )
-        )
+        rules = ", ".join(_RULES[name] for name in facts["schedule"].options if name != "rescale")
+        lines["schedule"] = facts["routing"] + f", with {rules}" * bool(rules)
         lines["trained with"] = format_counts(facts["trained_schedule"], layers)
     if budget := facts["budget"]:
         lines["memory budget"] = (

@@ -149,10 +149,8 @@ def open_model(args: argparse.Namespace, **options: Any) -> Model:
     return model
 
 
-def open_engine(args: argparse.Namespace, threads: int | None = None, reads_in: bool = True) -> Engine:
-    """For commands that work below the public face. Without `reads_in`, no weights are read."""
-    if reads_in:
-        return open_model(args, threads=threads).engine
+def open_engine(args: argparse.Namespace) -> Engine:
+    """For commands that describe a model without running it. No weights are read."""
     overrides, cache_types = parse_overrides(args.override_kv), (args.cache_type_k, args.cache_type_v)
     _protect_files(args, engine := Engine(resolve(args.model, progress=True), 1, overrides, cache_types))
     return engine

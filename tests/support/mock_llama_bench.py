@@ -17,7 +17,19 @@ with open(log, "a") as file:
     print(json.dumps(arguments), file=file)
 
 pairs = list(zip(arguments[::2], arguments[1::2], strict=True))
-known = {"-m", "-o", "-p", "-n", "-t", "-r", "--speed", "--note", {"depth": "-d", "gp": "-gp"}.get(kind)}
+known = {
+    "-m",
+    "-o",
+    "-p",
+    "-n",
+    "-t",
+    "-r",
+    "-ctk",
+    "-ctv",
+    "--speed",
+    "--note",
+    {"depth": "-d", "gp": "-gp"}.get(kind),
+}
 for flag in dict(pairs).keys() - known:
     sys.exit(f"error: invalid parameter for argument: {flag}\nusage: llama-bench")
 
@@ -33,6 +45,8 @@ rows = []
 for (prompt, gen, depth), threads, speed in itertools.product(tests, numbers("-t"), numbers("--speed", "1000")):
     seconds = sum(1 + position for position in range(depth, depth + prompt + gen)) / speed
     row = {"n_prompt": prompt, "n_gen": gen, "n_threads": threads, "avg_ts": (prompt + gen) / seconds}
+    row |= {"build_commit": "abc", "build_number": 7, "speed": speed, "test_time": len(rows)}
+    row |= {f"type_{part}": dict(pairs).get(f"-ct{part}", "f16") for part in "kv"}
     row |= {"n_depth": depth} if kind == "depth" else {"n_prompt": prompt or depth}
     rows.append(json.dumps(row | {"samples_ts": [row["avg_ts"]] * numbers("-r")[0]}, indent=2))
 print("[\n" + (",\n==== repacked {all} tensors\n" if kind == "gp" else ",\n").join(rows) + "\n]")
