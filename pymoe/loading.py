@@ -55,7 +55,8 @@ def load(
     settings = locals().copy()  # what a pickle of the model holds
     settings |= {name: _anchored(settings[name]) for name in ("source", "draft_model")}
     settings |= {"expert_layers": None, "progress": False}
-    settings |= {"cache_dir": cache_dir and os.path.abspath(os.path.expanduser(cache_dir))}
+    if isinstance(cache_dir, str | os.PathLike):
+        settings["cache_dir"] = os.path.abspath(os.path.expanduser(cache_dir))
     if cache_dir is not None and distributed:
         raise InputError("cache_dir cannot be used under MPI: the other ranks would lack the contexts that it restores")
     if cache_dir is not None and prefer_resident:

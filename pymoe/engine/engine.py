@@ -35,7 +35,7 @@ class Engine:
         threads: int | None = None,
         override_kv: Mapping[str, Any] | None = None,
         cache_types: tuple[str, str] = ("i16", "i16"),
-        store: Any = None,
+        store: Store | None = None,
     ) -> None:
         self.file = ModelFile(path)
         stored = self.file.metadata
@@ -61,15 +61,12 @@ class Engine:
         self.rules = self._rules(self.default_schedule)
         refuse_unread(self.overrides, stored.typed, built_from.asked | self.metadata.asked)
 
-        place, store = (None, store) if isinstance(store, Store) else (store, None)
-        self.store: Store = store or Store(workers(threads))
+        self.store = store or Store(workers(threads))
         self.placement = self.store
         self.runner = Runner(logits, CacheLayout(self.graph, *cache_types), self.store)
         if not store:
             # Whoever still runs steps holds the runner, so nothing is taken from under them.
             weakref.finalize(self.runner, self.store.close)
-        if place:
-            place.apply(self)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from pymoe.engine.crew import Crew
+from pymoe.crew import Crew
 from pymoe.engine.product import Product
 from pymoe.engine.store import Store
 from pymoe.engine.threads import Workers

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pymoe.engine.cache import Context
-from pymoe.engine.store import ExpertReads as ExpertReads
 from pymoe.schedules.schedule import Schedule
 
 

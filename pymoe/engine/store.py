@@ -114,10 +114,6 @@ class Store:
         return any(held.type != key.type for (key, _), held in self._held.copy().items())
 
     @property
-    def pauses(self) -> bool:
-        return self.disk is not None
-
-    @property
     def copies(self) -> bool:
         return self.is_packed
 

@@ -149,6 +149,3 @@ def _while_it_fits(packer: Copier) -> Iterator[None]:
             if left > _AUTOMATIC_PACKING_SHARE * system.available_memory():
                 return
         yield
-
-
-placement_for = Placement

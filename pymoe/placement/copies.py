@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from pymoe import system
-from pymoe.engine.crew import Crew
+from pymoe.crew import Crew
 from pymoe.engine.store import Held, Store
 from pymoe.graph.allocation import whole_lines
 from pymoe.graph.matrix import Matrix

@@ -42,13 +42,12 @@ class DraftSources:
         engine: Engine,
         mode: str = "auto",
         path: Path | None = None,
-        has_room: Callable[[list[Weights]], bool] | bool = True,
+        has_room: Callable[[list[Weights]], bool] = lambda weights: True,
     ) -> None:
         self._engine, self._lack = engine, "the model has no draft head"
         #: What the drafting network reads, to be placed with the model's weights; and the heads that it guesses from.
         self.weights: list[Weights] = []
         self._heads: list[OutputHead] = []
-        has_room = has_room if callable(has_room) else lambda weights: True
         self._network = self._own_head(has_room) if path is None else self._other_file(path)
         self.mode = self._checked(mode)
 

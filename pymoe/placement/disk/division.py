@@ -9,8 +9,7 @@ from pymoe.engine.store import Weights
 from pymoe.errors import InputError
 from pymoe.files.model_file import ModelFile
 from pymoe.files.reader import SECTOR, whole_sectors
-from pymoe.files.sizes import format_size as format_size
-from pymoe.files.sizes import parse_size as parse_size
+from pymoe.files.sizes import format_size
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
 from pymoe.kernels._runtime import Kind

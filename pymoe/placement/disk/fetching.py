@@ -11,7 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from pymoe import system
-from pymoe.engine.crew import Crew
+from pymoe.crew import Crew
 from pymoe.engine.engine import Engine
 from pymoe.engine.program import Program, Step
 from pymoe.engine.step import Piece, Taps
@@ -64,7 +64,7 @@ class _Readers:
         self._process = os.getpid()
 
     def start(self, *parts: tuple[Extent, np.ndarray]) -> Future[None]:
-        self._started.append(read := self._crew.start(partial(_read, self._files, parts)))
+        self._started.append(read := self._crew.submit(_read, self._files, parts))
         return read
 
     def read(self, parts: Sequence[tuple[Extent, np.ndarray]]) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from pymoe import system
-from pymoe.engine.crew import Crew
+from pymoe.crew import Crew
 from pymoe.placement.disk.division import Division, Footprint, slot_bytes
 from pymoe.placement.disk.fetching import READERS
 from pymoe.placement.weights import Files
