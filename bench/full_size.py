@@ -155,6 +155,39 @@ def qwen3next(layers: int = 48, experts: str | None = None) -> tuple[str, Keys, 
     return "qwen3next", keys | {f"ssm.{key}": value for key, value in state.items()}, tensors
 
 
+def qwen4(layers: int = 40, experts: str | None = None) -> tuple[str, Keys, Tensors]:
+    """Qwen4-35B-A3B in Q4_K_M: transformers' defaults for Qwen4-MoE, with the 8 of 256 experts that make 35B and 3B."""
+    width, inner, count, vocabulary, streams, rank = 2048, 512, 256, 248320, 4, 320
+
+    def gates(name: str, down: str, rows: int) -> Tensors:
+        own = {"norm": vector(streams * width), down: matrix("Q4_K", rows, streams * width)}
+        return {f"{name}_{part}": each for part, each in (own | {"up": matrix("Q5_0", streams * width, rank)}).items()}
+
+    tensors = {"token_embd": matrix("Q4_K", vocabulary, width, gain=50), "output": matrix("Q6_K", vocabulary, width)}
+    tensors |= gates("output_hc", "down", rank)
+    for layer in range(layers):
+        own = gates("hc_attn", "down_inject", rank + streams) | gates("hc_ffn", "down_inject", rank + streams)
+        own |= _experts(count, inner, width, experts, layer) | {"ffn_gate_inp_shexp": vector(width, 0)}
+        if (layer + 1) % 4:
+            own |= {"attn_qkv_gate": matrix("Q4_K", 12288, width), "ssm_beta_alpha": matrix("Q4_K", 64, width)}
+            own |= {"ssm_conv1d": matrix("F32", 8192, 4, gain=25), "ssm_out": matrix("Q4_K", width, 4096, gain=BRANCH)}
+            own |= {"ssm_norm": vector(128), "ssm_a": vector(32, -0.1), "ssm_dt.bias": vector(32, 0)}
+        else:
+            own |= dict.fromkeys(("attn_q_norm", "attn_k_norm", "indexer.q_norm", "indexer.k_norm"), vector(256))
+            own |= {"attn_q": matrix("Q4_K", 8192, width), "attn_k": matrix("Q4_K", 512, width)}
+            own |= {"attn_v": matrix("Q6_K", 512, width), "attn_output": matrix("Q4_K", width, 4096, gain=BRANCH)}
+            own |= {"indexer.q_proj": matrix("Q4_K", 4 * 256, width), "indexer.k_proj": matrix("Q4_K", 256, width)}
+        tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in own.items()}
+    keys = _keys(layers, width, dense=inner, heads=16, head=256) | _expert_keys(inner, count)
+    attention = {"head_count_kv": 2, "indexer.head_count": 4, "indexer.key_length": 256, "indexer.top_k": 2048}
+    state = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
+    keys |= {f"attention.{key}": value for key, value in attention.items()}
+    keys |= {"attention.compress_ratios": [0 if (layer + 1) % 4 else 4 for layer in range(layers)]}
+    keys |= {"hyper_connection.count": streams, "hyper_connection.low_rank": rank, "rope.dimension_count": 64}
+    keys |= {"rope.dimension_sections": [11, 11, 10, 0], "expert_shared_feed_forward_length": inner}
+    return "qwen4exp", keys | {f"ssm.{key}": value for key, value in state.items()}, tensors
+
+
 def glm5(layers: int = 78, experts: str | None = None) -> tuple[str, Keys, Tensors]:
     """GLM-5 in Q4_K_M, without its three dense layers."""
     width, inner, count, vocabulary = 6144, 2048, 256, 154880
@@ -209,6 +242,7 @@ SEEDS = np.random.SeedSequence(0)
 MODELS = {
     "qwen3-30b": qwen3,
     "qwen3-next": qwen3next,
+    "qwen4-35b": qwen4,
     "glm-5": glm5,
     "gemma4-26b": gemma4,
     "gemma4-assistant": lambda layers=4, experts=None: gemma4(layers, is_assistant=True),
@@ -228,7 +262,8 @@ def main() -> None:
         name + ".weight" * (not name.endswith((".scale", ".bias", "ssm_a"))): tensor for name, tensor in tensors.items()
     }
     metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
-    write_gguf(output, metadata | _vocabulary(vocabulary), {"output_norm.weight": vector(width)} | tensors)
+    last_norm = {} if "output_hc_norm.weight" in tensors else {"output_norm.weight": vector(width)}
+    write_gguf(output, metadata | _vocabulary(vocabulary), last_norm | tensors)
 
 
 if __name__ == "__main__":

@@ -19,12 +19,13 @@ typedef struct {
 
 /* One or more matrices of one shape: a layer's experts, or one for each head. */
 typedef struct {
-    const uint8_t *const *slices; /* [count]; Python may change them between runs, and NULL means "not here" */
+    const uint8_t *const *slices; /* [homes][count]; Python may change them between runs; NULL means "not here" */
     const float *scales;          /* [count] or NULL: a factor on the product */
     const float *bias;            /* [count][rows] or NULL */
     size_t stride;
     int format, count, rows, columns;
-    bool woven; /* as in kernels/weaving.h */
+    /* 1, or the number of NUMA nodes. Node n holds every slice's panels from `panels * n / homes` on. */
+    int homes;
 } pm_matrix;
 
 /* Operands are named in each op's file under ops/. */
@@ -119,6 +120,7 @@ typedef struct {
     int kv_heads, stride;       /* positions for each entry */
     int picks, run;             /* how many an index names, or 0; and the entries that a pick or a pool takes in */
     int raters;
+    int own_run; /* 1 if a token reads its own run unpicked even when that is whole */
     float scale;
 } pm_cache_options;
 
@@ -168,6 +170,8 @@ typedef struct {
     const float
         *sizes;     /* [experts][2] or NULL: a and b, where an expert's output is about exp(a + b * ln weight) long */
     int64_t spared; /* positions below this one route as the model was trained to */
+    const float *bias;         /* [experts] or NULL: added to the logits, for ranking alone */
+    const float *expert_gains; /* [experts] or NULL: a factor on each expert's final weight */
 } pm_policy;
 
 typedef struct {
@@ -189,7 +193,8 @@ typedef struct {
     const int32_t *everyone, *wanted;        /* token numbers, ascending: all, and those whose output is wanted */
     const int32_t *output_rows;              /* [tokens]: the place in `wanted`, or -1 */
     const pm_sequence *sequences;
-    const int32_t *forced; /* [layers][tokens][slots] or NULL: experts to run, ended by -1; none means route */
+    /* [layers][tokens][slots] or NULL: experts to run, ended by a negative. A first of -1 means route; -2, run none. */
+    const int32_t *forced;
     float *output;
     bool keep_sums; /* `down` adds to what an earlier run of its stage left, with other experts present */
 } pm_step;

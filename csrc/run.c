@@ -52,7 +52,7 @@ typedef struct {
     pm_stage *stage; /* the one under way, if any */
     const pm_op *ops;
     const int32_t *chain_tokens;
-    int chain_size, item_tokens;
+    int chain_size, item_tokens, node_items;
     int64_t started, stage_started;
     atomic_int bad_router;
 } walk;
@@ -69,19 +69,20 @@ static void run_chain(const walk *w, const pm_worker *worker, int item) {
     }
 }
 
-/* The op that one of a stage's items belongs to. The item becomes that op's own number for it. */
+/* The op that one of a stage's items belongs to, or NULL where an op's items did not fill the last node's run.
+ * The item becomes that op's own number for it. */
 static const pm_op *find_op(const walk *w, int *item) {
-    const int *ends = w->program->item_ends;
+    const pm_numbering *numberings = w->program->numberings;
+    const int node = *item / w->node_items, in_node = *item % w->node_items;
     int i = 0;
-    while (*item >= ends[i]) i++;
-    if (i) *item -= ends[i - 1];
-    return w->ops + i;
+    while (in_node >= numberings[i].node_end) i++;
+    const int begin = i ? numberings[i - 1].node_end : 0;
+    *item = node * (numberings[i].node_end - begin) + in_node - begin;
+    return *item < numberings[i].items ? w->ops + i : NULL;
 }
 
-static const uint8_t *read_of(const walk *w, const pm_worker *worker, int item, int number) {
-    if (item == PM_NO_ITEM) return NULL;
-    const pm_op *op = find_op(w, &item);
-    return classes[op->kind]->read ? classes[op->kind]->read(op, worker, item, number) : NULL;
+static const uint8_t *read_of(const pm_op *op, const pm_worker *worker, int item, int number) {
+    return op && classes[op->kind]->read ? classes[op->kind]->read(op, worker, item, number) : NULL;
 }
 
 static void run_item(void *context, int thread, int item, int next) {
@@ -91,18 +92,20 @@ static void run_item(void *context, int thread, int item, int next) {
         run_chain(w, &mine->worker, item);
         return;
     }
-    if (read_of(w, &mine->worker, item, 0) != mine->ahead.next[0]) mine->ahead.fetched = 0;
-    for (int number = 0; number < 2; number++) mine->ahead.next[number] = read_of(w, &mine->worker, next, number);
-    const pm_op *op = find_op(w, &item);
-    classes[op->kind]->run(op, &mine->worker, item, &mine->ahead);
+    const pm_op *op = find_op(w, &item), *next_op = next == PM_NO_ITEM ? NULL : find_op(w, &next);
+    if (read_of(op, &mine->worker, item, 0) != mine->ahead.next[0]) mine->ahead.fetched = 0;
+    for (int number = 0; number < 2; number++) mine->ahead.next[number] = read_of(next_op, &mine->worker, next, number);
+    if (op) classes[op->kind]->run(op, &mine->worker, item, &mine->ahead);
 }
 
 static int prepare_stage(walk *w, const pm_worker *worker) {
-    int items = 0;
     if (!classes[w->ops->kind]->row) {
-        for (int i = 0; i < w->stage->count; i++)
-            w->program->item_ends[i] = items += classes[w->ops[i].kind]->prepare(w->ops + i, worker);
-        return items;
+        w->node_items = 0;
+        for (int i = 0; i < w->stage->count; i++) {
+            const int items = classes[w->ops[i].kind]->prepare(w->ops + i, worker);
+            w->program->numberings[i] = (pm_numbering){items, w->node_items += pieces(items, worker->nodes)};
+        }
+        return w->node_items * worker->nodes;
     }
     const pm_op *widest = w->ops;
     while (widest->tail && widest + 1 < w->ops + w->stage->count) widest++;
@@ -140,6 +143,8 @@ pm_progress pm_run(const pm_program *program, pm_pool *pool, const pm_step *step
                                     {0, (uintptr_t)program->arena, (uintptr_t)locals, (uintptr_t)step->output},
                                     locals + program->local_bytes,
                                     program->threads,
+                                    program->nodes,
+                                    program->fetching,
                                     &w.bad_router}};
     }
     pm_pool_run(pool, (pm_job){&w, advance, run_item});

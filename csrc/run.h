@@ -11,15 +11,22 @@ typedef struct {
     int64_t serial_nanoseconds, barriers;
 } pm_stage;
 
+/* How one wide op's items fit among its stage's. Each NUMA node takes an equal run of them. */
+typedef struct {
+    int items;
+    int node_end; /* where its run ends, among one node's items of the stage */
+} pm_numbering;
+
 typedef struct {
     const pm_kernels *kernels;
     const pm_op *ops;
     pm_stage *stages;
-    int *item_ends; /* [ops]: room for numbering a stage's items */
+    pm_numbering *numberings; /* [ops]: room for those of one stage */
     char *arena;
     char *rooms; /* [threads][room_bytes]: PM_ROOM_HEAD bytes, the local values, and then the ops' scratch */
     size_t room_bytes, local_bytes;
-    int threads;
+    int threads, nodes;
+    pm_fetching fetching;
 } pm_program;
 
 enum { PM_ROOM_HEAD = 128, PM_NO_LAYER = 0x7fffffff };

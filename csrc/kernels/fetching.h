@@ -1,9 +1,11 @@
 /* Asking for weights before they are needed.
  *
- * A kernel reads a strip of rows side by side, which defeats the hardware's prefetchers. So while it works it asks,
- * in address order, for the bytes a strip and a little further on in the stream of panels. It asks twice, since a
- * request is dropped whenever memory is busy, and a line that is then missed stalls the whole strip: on Zen 5 the
- * second request takes one token from 75% of a bare read to over 90%. */
+ * In a file, a kernel reads a strip of rows side by side, which defeats the hardware's prefetchers. So while it works
+ * it asks, in address order, for the bytes a strip and a little further on in the stream of panels. It asks twice,
+ * since a request is dropped whenever memory is busy, and a line that is then missed stalls the whole strip: on Zen 5
+ * the second request takes one token from 75% of a bare read to over 90%.
+ *
+ * A packed panel is read in address order, and asked for once, in the way that `pm_fetching` gives. */
 #pragma once
 
 #include "kernels/products.h"
@@ -28,6 +30,21 @@ INLINE uintptr_t stream_panel(const pm_product *product, size_t number) {
     return (uintptr_t)(number == 0 ? product->weights : product->next[number - 1]);
 }
 
+/* The pass that runs `distance` ahead of the reading, in the first `part` bytes of each panel. */
+INLINE fetch_pass pass_at(const pm_product *product, size_t distance, size_t part) {
+    const size_t number = distance > part, offset = distance - number * part;
+    const uintptr_t first = stream_panel(product, number), second = stream_panel(product, number + 1);
+    return (fetch_pass){first + offset, first + part, second, second + offset};
+}
+
+/* Ask for what lies before such a pass, from byte `at` on, in each of `streams` parts. */
+INLINE void catch_up(const pm_product *product, size_t at, size_t distance, size_t part, int streams) {
+    for (; at < distance; at += CACHE_LINE)
+        for (size_t s = 0; s < (size_t)streams; s++)
+            prefetch(stream_panel(product, at >= part) + at - (at >= part) * part + s * part);
+    *product->fetched = distance;
+}
+
 /* Begin a product whose strips have `strip_rows` rows, and which fetches in multiples of `step` bytes. */
 INLINE fetcher start_fetching(const pm_product *product, int strip_rows, size_t step) {
     const size_t panel = (size_t)product->rows * product->stride, lead = (FETCH_LEAD + step - 1) / step * step;
@@ -35,29 +52,23 @@ INLINE fetcher start_fetching(const pm_product *product, int strip_rows, size_t 
     size_t distance = (size_t)at_most(strip_rows, product->rows) * product->stride;
     UNROLLED for (int pass = 0; pass < FETCH_PASSES; pass++) {
         distance = distance + lead < 2 * panel ? distance + lead : 2 * panel;
-        const size_t number = distance > panel, offset = distance - number * panel;
-        const uintptr_t first = stream_panel(product, number), second = stream_panel(product, number + 1);
-        ahead.passes[pass] = (fetch_pass){first + offset, first + panel, second, second + offset};
+        ahead.passes[pass] = pass_at(product, distance, panel);
         if (pass > 0) continue;
         /* What nobody has asked for yet. Loads cannot be dropped, but only this panel's rows may be read. */
         const size_t own = product->stride > product->row_bytes ? 0 : distance < panel ? distance : panel;
         size_t at = *product->fetched;
         for (; at < own; at += CACHE_LINE) (void)*(const volatile uint8_t *)(product->weights + at);
-        for (; at < distance; at += CACHE_LINE)
-            prefetch(stream_panel(product, at >= panel) + at - (at >= panel) * panel);
-        *product->fetched = distance;
+        catch_up(product, at, distance, panel, 1);
     }
     return ahead;
 }
 
-/* Where each pass's next `bytes` are, for a caller that fetches exactly a panel in all. */
-INLINE void take_bytes(fetcher *ahead, size_t bytes, uintptr_t from[FETCH_PASSES]) {
-    UNROLLED for (int pass = 0; pass < FETCH_PASSES; pass++) {
-        fetch_pass *p = ahead->passes + pass;
-        from[pass] = p->next == p->end ? p->then : p->next;
-        p->end = p->next == p->end ? 0 : p->end;
-        p->next = from[pass] + bytes;
-    }
+/* Where a pass's next `bytes` are, for a caller that fetches exactly a pass in all. */
+INLINE uintptr_t take_bytes(fetch_pass *pass, size_t bytes) {
+    const uintptr_t from = pass->next == pass->end ? pass->then : pass->next;
+    pass->end = pass->next == pass->end ? 0 : pass->end;
+    pass->next = from + bytes;
+    return from;
 }
 
 /* Keep prefetches where they were written. The compiler would gather them, and a burst is dropped. */

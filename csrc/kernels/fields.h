@@ -1,7 +1,7 @@
 /* Picking fields out of blocks, for unpacking routines. Every vector has a row in each lane. */
 #pragma once
 
-#include "kernels/weaving.h"
+#include "kernels/packing.h"
 
 #define EACH_BYTE(value) (0x01010101u * (value))
 
@@ -16,9 +16,18 @@ INLINE vf signed_byte(vu words, int byte) { return to_floats((vi)(words << (24 -
 
 /* The F16 that a block starts with. */
 INLINE vf opening_half(row_blocks block) {
+    if (block.packed && block.lead == 2) return load_f16(block.start);
     vu head[4];
     load_field(block, 0, head);
     return low_halves(head[0]);
+}
+
+/* The F16 that a block ends with, after its last whole word. */
+INLINE vf closing_half(row_blocks block) {
+    if (block.packed) return load_f16(block.start + (block.bytes - 2) * LANES);
+    vu tail[4];
+    load_field(block, block.bytes - 16, tail);
+    return low_halves(tail[3] >> 16);
 }
 
 /* 32 bytes of each row. */

@@ -51,10 +51,9 @@ LANE_FORMAT(q5_k, .block = 256, .block_bytes = 176, .bits = 5, .offsets = true, 
 
 /* 128 bytes of low nibbles, 64 of high bit pairs, 16 signed scales, F16 scale. Each half stands alone. */
 INLINE void unpack_q6_k(row_blocks block, code_sink *sink) {
-    vu scales[4], tail[4], low[16], high[8];
+    vu scales[4], low[16], high[8];
     load_field(block, 192, scales);
-    load_field(block, 194, tail);
-    const vf scale = low_halves(tail[3] >> 16);
+    const vf scale = closing_half(block);
     UNROLLED for (int g = 0; g < 8; g++) {
         const int half = g / 4, quarter = g % 4;
         if (quarter == 0) load_wide_field(block, 128 + 32 * half, high);
@@ -70,7 +69,7 @@ INLINE void unpack_q6_k(row_blocks block, code_sink *sink) {
 LANE_FORMAT(q6_k, .block = 256, .block_bytes = 210, .bits = 6, .zero = 32, .runs = 2, .ends_odd = true)
 
 void PER_ISA(pm_install_k_quants)(pm_format formats[PM_FORMAT_LIMIT]) {
-    formats[12] = format_q4_k();
-    formats[13] = format_q5_k();
-    formats[14] = format_q6_k();
+    install_q4_k(formats + 12);
+    install_q5_k(formats + 13);
+    install_q6_k(formats + 14);
 }

@@ -5,14 +5,19 @@
  * then multiply. */
 #pragma once
 
+#include "kernels/packing.h"
 #include "kernels/tiles.h"
-#include "kernels/weaving.h"
 
-enum { UNPACK_COST = 2 }; /* unpacking takes about as long as multiplying this many tokens */
+enum {
+    UNPACK_COST = 2,     /* unpacking takes about as long as multiplying this many tokens */
+    TURN_COLUMNS = 256,  /* of one stream, before the next has its turn */
+    STREAM_BYTES = 4096, /* the least: the hardware's prefetchers learn a stream anew in each page */
+};
 
 typedef struct {
     code_layout layout;
-    bool direct, woven;
+    bool direct, packed;
+    vf *block_scale;       /* see `common_scale` */
     const pm_block *input; /* direct: the token's next block, the rows' totals, and what to fetch */
     vf total;
     uintptr_t fetch_from[FETCH_PASSES];
@@ -31,10 +36,10 @@ INLINE void emit(code_sink *sink, code_group *group) {
         multiply_group(group, &sink->input, totals, zero_shift(layout), 1, 1, layout.bits, bias_of(layout),
                        layout.runs);
         sink->total = totals[0][0];
-        if (!sink->woven) fetch_here(&sink->fetch_from[1], bytes);
+        if (!sink->packed) fetch_here(&sink->fetch_from[1], bytes);
         /* Q8_0 has the least work for each byte, so it asks fastest and has the most requests dropped.
          * Narrower vectors ask more slowly, and there a third pass costs more instructions than it saves waits. */
-        if (LANES == 16 && layout.block_bytes > layout.block) fetch_here(&sink->fetch_from[2], bytes);
+        if (!sink->packed && LANES == 16 && layout.block_bytes > layout.block) fetch_here(&sink->fetch_from[2], bytes);
         sink->input++;
         return;
     }
@@ -61,7 +66,7 @@ static void fill_ragged(fill_function *fill, const uint8_t *rows, size_t stride,
 }
 
 static void multiply_by_panels(const pm_product *product, code_layout layout, fill_function *fill,
-                               tile_function *tile, bool woven) {
+                               tile_function *tile, bool packed) {
     code_panel panel;
     panel.zero_shift = zero_shift(layout);
     const int block_groups = layout.block / PM_GROUP, groups = product->columns / PM_GROUP;
@@ -78,9 +83,9 @@ static void multiply_by_panels(const pm_product *product, code_layout layout, fi
             work.groups = at_most(PANEL_GROUPS, groups - work.first_group);
             work.ahead.pace = fill_pace;
             const uint8_t *columns =
-                product->weights + work.first_group / block_groups * layout.block_bytes * (woven ? LANES : 1);
+                product->weights + work.first_group / block_groups * layout.block_bytes * (packed ? LANES : 1);
             for (int v = 0; v < TILE_VECTORS; v++) {
-                const int count = product->rows - row - v * LANES, blocks = work.groups / block_groups;
+                const int count = packed ? LANES : product->rows - row - v * LANES, blocks = work.groups / block_groups;
                 const uint8_t *rows = count > 0 ? columns + (size_t)(row + v * LANES) * product->stride : columns;
                 if (count >= LANES) fill(rows, product->stride, blocks, &panel.groups[0][v], &work.ahead);
                 else fill_ragged(fill, rows, product->stride, count, blocks, layout.block_bytes, &panel.groups[0][v]);
@@ -129,48 +134,102 @@ INLINE int lead_of(code_layout layout) { return layout.ends_odd ? 0 : layout.blo
 
 INLINE row_blocks blocks_at(const uint8_t *rows, size_t stride, int block, const code_sink *sink) {
     const int bytes = sink->layout.block_bytes;
-    return (row_blocks){rows + block * bytes * (sink->woven ? LANES : 1), stride, bytes, lead_of(sink->layout),
-                        sink->woven};
+    return (row_blocks){rows + block * bytes * (sink->packed ? LANES : 1), stride, bytes, lead_of(sink->layout),
+                        sink->packed};
 }
 
-#define LANE_PRODUCT(name, form, is_woven)                                                                             \
+typedef void unpack_function(row_blocks block, code_sink *sink);
+
+/* One token times whole strips of a file's rows. */
+INLINE void multiply_stored(const pm_product *product, code_layout layout, unpack_function *unpack) {
+    code_sink sink = {.layout = layout, .direct = true};
+    const size_t step = (size_t)(LANES * layout.block_bytes), stride = product->stride;
+    fetcher ahead = start_fetching(product, LANES, step);
+    const int blocks = product->columns / layout.block;
+    ROLLED for (int row = 0; row < product->rows; row += LANES) {
+        const uint8_t *rows = product->weights + (size_t)row * stride;
+        sink.input = product->inputs[0];
+        sink.total = (vf){0};
+        ROLLED for (int b = 0; b < blocks; b++) {
+            UNROLLED for (int pass = 0; pass < FETCH_PASSES; pass++)
+                sink.fetch_from[pass] = take_bytes(ahead.passes + pass, step);
+            unpack(blocks_at(rows, stride, b, &sink), &sink);
+        }
+        store(product->sums + row, sink.total);
+    }
+}
+
+/* One token times a packed panel. Each stream is an equal part of the panel, and they take turns. */
+INLINE void multiply_packed(const pm_product *product, code_layout layout, unpack_function *unpack) {
+    code_sink sink = {.layout = layout, .direct = true, .packed = true};
+    const size_t cell = (size_t)(LANES * layout.block_bytes), stride = product->stride;
+    int streams = at_most(product->fetching.streams, PM_PANEL_ROWS / LANES);
+    while (streams > 1 && PM_PANEL_ROWS * stride < (size_t)streams * STREAM_BYTES) streams /= 2;
+    const int rows = PM_PANEL_ROWS / streams, blocks = product->columns / layout.block;
+    const int turn = streams > 1 ? TURN_COLUMNS / layout.block : blocks;
+    const size_t part = (size_t)rows * stride, lead = ((size_t)(product->fetching.lead / streams) + cell - 1) / cell * cell;
+    const size_t distance = lead < 2 * part ? lead : 2 * part;
+    catch_up(product, *product->fetched, distance, part, streams);
+    fetch_pass next = pass_at(product, distance, part);
+
+    ROLLED for (int row = 0; row < rows; row += LANES)
+        ROLLED for (int first = 0; first < blocks; first += turn) {
+            const fetch_pass before = next;
+            ROLLED for (int s = 0, last = at_most(first + turn, blocks); s < streams; s++) {
+                const uint8_t *cells = product->weights + (size_t)(s * rows + row) * stride;
+                float *sums = product->sums + s * rows + row;
+                sink.input = (const pm_block *)product->inputs[0] + first * (layout.block / PM_GROUP);
+                sink.total = first ? load(sums) : (vf){0};
+                next = before;
+                ROLLED for (int b = first; b < last; b++) {
+                    sink.fetch_from[0] = take_bytes(&next, cell) + (size_t)s * part;
+                    unpack(blocks_at(cells, stride, b, &sink), &sink);
+                }
+                store(sums, sink.total);
+            }
+        }
+}
+
+/* Make `fill_FORM_NAME` and `multiply_FORM_NAME`, where the form is `stored` or `packed`. */
+#define LANE_PRODUCT(name, form, is_packed, layout_of, unpack)                                                         \
     static void fill_##form##_##name(const uint8_t *rows, size_t stride, int blocks, code_group *groups,               \
                                      fetcher *ahead) {                                                                 \
-        code_sink sink = {.layout = layout_##name(), .woven = is_woven, .ahead = ahead, .unpacked = groups};           \
-        ROLLED for (int b = 0; b < blocks; b++) unpack_##name(blocks_at(rows, stride, b, &sink), &sink);               \
+        code_sink sink = {.layout = layout_of(), .packed = is_packed, .ahead = ahead, .unpacked = groups};             \
+        ROLLED for (int b = 0; b < blocks; b++) unpack(blocks_at(rows, stride, b, &sink), &sink);                      \
     }                                                                                                                  \
     static void multiply_##form##_##name(const pm_product *product) {                                                  \
-        if (product->tokens > 1 || product->rows % LANES) {                                                            \
-            multiply_by_panels(product, layout_##name(), fill_##form##_##name, tile_for(layout_##name()), is_woven);   \
-            return;                                                                                                    \
-        }                                                                                                              \
-        code_sink sink = {.layout = layout_##name(), .direct = true, .woven = is_woven};                               \
-        const size_t step = (size_t)(LANES * sink.layout.block_bytes);                                                 \
-        fetcher ahead = start_fetching(product, is_woven ? 0 : LANES, step);                                           \
-        const size_t stride = product->stride;                                                                         \
-        const int blocks = product->columns / sink.layout.block;                                                       \
-        ROLLED for (int row = 0; row < product->rows; row += LANES) {                                                  \
-            const uint8_t *rows = product->weights + (size_t)row * stride;                                             \
-            sink.input = product->inputs[0];                                                                           \
-            sink.total = (vf){0};                                                                                      \
-            ROLLED for (int b = 0; b < blocks; b++) {                                                                  \
-                take_bytes(&ahead, step, sink.fetch_from);                                                             \
-                unpack_##name(blocks_at(rows, stride, b, &sink), &sink);                                               \
-            }                                                                                                          \
-            store(product->sums + row, sink.total);                                                                    \
-        }                                                                                                              \
+        if (product->tokens == 1 && (is_packed || product->rows % LANES == 0))                                         \
+            multiply_##form(product, layout_of(), unpack);                                                             \
+        else multiply_by_panels(product, layout_of(), fill_##form##_##name, tile_for(layout_of()), is_packed);         \
     }
 
-/* Make `format_NAME` from `unpack_NAME(row_blocks block, code_sink *sink)` and a code_layout. */
-#define LANE_FORMAT(name, ...)                                                                                         \
+/* The kernels for a file's own bytes, from `unpack_NAME(row_blocks block, code_sink *sink)` and a code_layout. */
+#define STORED_KERNELS(name, ...)                                                                                      \
     INLINE code_layout layout_##name(void) { return (code_layout){__VA_ARGS__}; }                                      \
-    LANE_PRODUCT(name, stored, false)                                                                                  \
-    LANE_PRODUCT(name, woven, true)                                                                                    \
+    LANE_PRODUCT(name, stored, false, layout_##name, unpack_##name)                                                    \
     static void dequantize_##name(const uint8_t *blocks, float *values, size_t count) {                                \
         dequantize_by_panels(blocks, values, count, layout_##name(), fill_stored_##name);                              \
-    }                                                                                                                  \
-    INLINE pm_format format_##name(void) {                                                                             \
-        const code_layout layout = layout_##name();                                                                    \
-        return (pm_format){layout.block, layout.block_bytes, multiply_stored_##name, dequantize_##name,                \
-                           {WEAVES ? multiply_woven_##name : NULL, LANES, lead_of(layout)}};                           \
     }
+
+/* Those for the packed copy that `cell_NAME` makes and `unpack` reads; and `install_NAME`, for both kinds. */
+#define PACKED_KERNELS(name, layout_of, unpack)                                                                        \
+    LANE_PRODUCT(name, packed, true, layout_of, unpack)                                                                \
+    static void pack_##name(const uint8_t *rows, size_t stride, int count, int blocks, uint8_t *panel) {               \
+        pack_panel(rows, stride, count, blocks, panel, (size_t)layout_##name().block_bytes,                            \
+                   (size_t)layout_of().block_bytes, cell_##name);                                                      \
+    }                                                                                                                  \
+    INLINE void install_##name(pm_format *format) {                                                                    \
+        const code_layout stored = layout_##name();                                                                    \
+        *format = (pm_format){stored.block, stored.block_bytes, multiply_stored_##name, dequantize_##name, NULL};      \
+        if (PACKS)                                                                                                     \
+            format[PM_PACKED] =                                                                                        \
+                (pm_format){stored.block, layout_of().block_bytes, multiply_packed_##name, NULL, pack_##name};         \
+    }
+
+/* Make `install_NAME` for a format whose packed layout holds the file's own blocks. */
+#define LANE_FORMAT(name, ...)                                                                                         \
+    STORED_KERNELS(name, __VA_ARGS__)                                                                                  \
+    static void cell_##name(const uint8_t *rows, size_t stride, uint8_t *cell) {                                       \
+        transpose_block(blocks_at(rows, stride, 0, &(code_sink){.layout = layout_##name()}), cell);                    \
+    }                                                                                                                  \
+    PACKED_KERNELS(name, layout_##name, unpack_##name)

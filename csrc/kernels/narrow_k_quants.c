@@ -27,7 +27,7 @@ LANE_FORMAT(q2_k, .block = 256, .block_bytes = 84, .bits = 4, .offsets = true, .
 INLINE void unpack_q3_k(row_blocks block, code_sink *sink) {
     vu tail[4], third_bits[8], pairs[8], scales[4];
     load_field(block, 94, tail);
-    const vf scale = low_halves(tail[3] >> 16);
+    const vf scale = closing_half(block);
     UNROLLED for (int word = 0; word < 3; word++) tail[word] = tail[word] >> 16 | tail[word + 1] << 16;
     UNROLLED for (int word = 0; word < 4; word++)
         scales[word] =
@@ -45,6 +45,6 @@ INLINE void unpack_q3_k(row_blocks block, code_sink *sink) {
 LANE_FORMAT(q3_k, .block = 256, .block_bytes = 110, .bits = 3, .zero = 4, .runs = 2, .ends_odd = true)
 
 void PER_ISA(pm_install_narrow_k_quants)(pm_format formats[PM_FORMAT_LIMIT]) {
-    formats[10] = format_q2_k();
-    formats[11] = format_q3_k();
+    install_q2_k(formats + 10);
+    install_q3_k(formats + 11);
 }

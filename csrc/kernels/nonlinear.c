@@ -53,7 +53,7 @@ INLINE void unpack_nvfp4(row_blocks block, code_sink *sink) {
 LANE_FORMAT(nvfp4, .block = 64, .block_bytes = 36, .bits = 5, .zero = 16, .runs = 2)
 
 void PER_ISA(pm_install_nonlinear)(pm_format formats[PM_FORMAT_LIMIT]) {
-    formats[20] = format_iq4_nl();
-    formats[23] = format_iq4_xs();
-    formats[40] = format_nvfp4();
+    install_iq4_nl(formats + 20);
+    install_iq4_xs(formats + 23);
+    install_nvfp4(formats + 40);
 }

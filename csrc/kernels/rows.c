@@ -103,11 +103,13 @@ INLINE vf sums_at(const pm_sums *sums, int token, int at, int some, float factor
     return sums->bias ? scaled + GET(sums->bias) : scaled;
 }
 
+INLINE vf softly_within(vf x, float limit) { return limit ? hyperbolic_tangent(x * (1 / limit)) * limit : x; }
+
 static void write_sums(const pm_sums *panel, float cap, void *const *targets, int row) {
     const pm_sums sums = *panel;
     for (int t = 0; t < sums.tokens; t++) {
         float *out = (float *)targets[t] + row;
-        if (cap) ALONG(sums.rows, PUT(out, hyperbolic_tangent(sums_at(&sums, t, at, some, 1) * (1 / cap)) * cap));
+        if (cap) ALONG(sums.rows, PUT(out, softly_within(sums_at(&sums, t, at, some, 1), cap)));
         else ALONG(sums.rows, PUT(out, sums_at(&sums, t, at, some, 1)));
     }
 }
@@ -121,11 +123,13 @@ static void add_sums(const pm_sums *panel, const float *weights, void *const *ta
     }
 }
 
-INLINE vf join(pm_activation activation, vf gate, vf up, float limit) {
-    const vf most = splat(limit), clamped = larger(-most, smaller(most, up));
-    switch (activation) {
+INLINE vf join(const pm_gating *how, vf gate, vf up) {
+    const float limit = how->limit;
+    const vf most = splat(limit ? limit : INFINITY), clamped = larger(-most, smaller(most, up));
+    switch (how->activation) {
     case PM_SWIGLU: return limit ? smaller(most, silu(gate)) * clamped : silu(gate) * up;
     case PM_CLAMPED_GLU: return limit ? silu(smaller(most, gate)) * clamped : silu(gate) * up;
+    case PM_SOFT_GLU: return softly_within(gate, 4) * sigmoid(gate) * softly_within(up, limit);
     case PM_GEGLU: return gelu(gate) * up;
     case PM_SHIFTED_GLU: return smaller(most, gate) * sigmoid(smaller(most, gate) * 1.702f) * (clamped + 1.0f);
     default: return larger((vf){0}, up) * larger((vf){0}, up);
@@ -136,7 +140,7 @@ static void gate_sums(const pm_gating *work, void *const *targets, int row) {
     const pm_gating g = *work;
     for (int t = 0; t < g.up.tokens; t++) {
         const float factor = g.input_weights ? g.input_weights[t] : 1;
-#define JOINED join(g.activation, sums_at(&g.gate, t, at, some, factor), sums_at(&g.up, t, at, some, factor), g.limit)
+#define JOINED join(&g, sums_at(&g.gate, t, at, some, factor), sums_at(&g.up, t, at, some, factor))
         if (g.quantized) {
             vf hidden[GROUP_VECTORS];
             const int some = LANES;

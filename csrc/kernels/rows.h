@@ -11,10 +11,11 @@
 /* The root is of the magnitude, and keeps the sign. */
 typedef enum { PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP, PM_ROOT } pm_function;
 
-/* How an expert joins its gate g and its up projection u, given a limit c. */
+/* How an expert joins its gate g and its up projection u, given a limit c, which is 0 for none. */
 typedef enum {
     PM_SWIGLU,       /* silu(g) * u; with c, min(silu(g), c) * clamp(u, c) */
     PM_CLAMPED_GLU,  /* silu(min(g, c)) * clamp(u, c); without c, as the first */
+    PM_SOFT_GLU,     /* 4 tanh(g / 4) sigmoid(g) * c tanh(u / c) */
     PM_GEGLU,        /* gelu(g) * u */
     PM_SHIFTED_GLU,  /* g' * sigmoid(1.702 g') * (clamp(u, c) + 1), with g' = min(g, c) */
     PM_SQUARED_RELU, /* max(u, 0)^2, with no gate */

@@ -32,7 +32,7 @@ INLINE void add_fifth_bits(vu codes[8], const vu head[2], int first) {
 INLINE void unpack_q5_0(row_blocks block, code_sink *sink) {
     vu head[4];
     load_field(block, 0, head);
-    code_group group = {.scale = {low_halves(head[0])}};
+    code_group group = {.scale = {opening_half(block)}};
     load_nibbles(block, 6, group.codes);
     add_fifth_bits(group.codes, head, 2);
     emit(sink, &group);
@@ -71,10 +71,10 @@ INLINE void unpack_mxfp4(row_blocks block, code_sink *sink) {
 LANE_FORMAT(mxfp4, .block = 32, .block_bytes = 17, .bits = 5, .zero = 16, .runs = 1)
 
 void PER_ISA(pm_install_small_blocks)(pm_format formats[PM_FORMAT_LIMIT]) {
-    formats[2] = format_q4_0();
-    formats[3] = format_q4_1();
-    formats[6] = format_q5_0();
-    formats[7] = format_q5_1();
-    formats[8] = format_q8_0();
-    formats[39] = format_mxfp4();
+    install_q4_0(formats + 2);
+    install_q4_1(formats + 3);
+    install_q5_0(formats + 6);
+    install_q5_1(formats + 7);
+    install_q8_0(formats + 8);
+    install_mxfp4(formats + 39);
 }

@@ -16,7 +16,7 @@ INLINE void unpack_tq1_0(row_blocks block, code_sink *sink) {
     load_field(block, 32, narrow);
     load_field(block, 38, tail);
     vu last = tail[2] >> 16 | tail[3] << 16;
-    code_group group = {.scale = {low_halves(tail[3] >> 16)}};
+    code_group group = {.scale = {closing_half(block)}};
     ROLLED for (int g = 0; g < 5; g++) {
         UNROLLED for (int j = 0; j < 8; j++) group.codes[j] = take_digit(&wide[j]);
         emit(sink, &group);
@@ -30,9 +30,8 @@ LANE_FORMAT(tq1_0, .block = 256, .block_bytes = 54, .bits = 2, .zero = 1, .runs 
 
 /* 64 bytes of bit pairs, F16 scale. Each 32 bytes hold four groups, lowest pair first. */
 INLINE void unpack_tq2_0(row_blocks block, code_sink *sink) {
-    vu pairs[8], tail[4];
-    load_field(block, 50, tail);
-    code_group group = {.scale = {low_halves(tail[3] >> 16)}};
+    vu pairs[8];
+    code_group group = {.scale = {closing_half(block)}};
     ROLLED for (int half = 0; half < 2; half++) {
         load_wide_field(block, 32 * half, pairs);
         UNROLLED for (int g = 0; g < 4; g++) {
@@ -72,8 +71,8 @@ INLINE void unpack_q2_0(row_blocks block, code_sink *sink) {
 LANE_FORMAT(q2_0, .block = 64, .block_bytes = 18, .bits = 2, .zero = 1, .runs = 1)
 
 void PER_ISA(pm_install_ternary)(pm_format formats[PM_FORMAT_LIMIT]) {
-    formats[34] = format_tq1_0();
-    formats[35] = format_tq2_0();
-    formats[41] = format_q1_0();
-    formats[42] = format_q2_0();
+    install_tq1_0(formats + 34);
+    install_tq2_0(formats + 35);
+    install_q1_0(formats + 41);
+    install_q2_0(formats + 42);
 }

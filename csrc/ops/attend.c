@@ -35,8 +35,8 @@ static bool gathers(const pm_op *op) { return op->cache.picks || op->cache.near.
 static listing listing_of(const pm_op *op, int position) {
     const int near = op->cache.near.window ? position + 1 - first_seen(op->cache.near, position) : 0;
     const int entries = (position + 1) / op->cache.stride, run = op->cache.run;
-    const int picked = min_int(op->cache.picks, entries / run) * run;
-    return (listing){near, picked, near + picked + (op->cache.picks ? entries % run : entries), entries};
+    const int runs = (entries - op->cache.own_run) / run, picked = min_int(op->cache.picks, runs) * run;
+    return (listing){near, picked, near + picked + (op->cache.picks ? entries - runs * run : entries), entries};
 }
 
 /* The positions that a token sees, or the places in its list. */

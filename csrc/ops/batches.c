@@ -1,5 +1,7 @@
 #include "ops/batches.h"
 
+#include "pool.h"
+
 enum {
     INPUT_BYTES = 400000, /* a batch's inputs stay in the second-level cache beside two panels */
     FEWEST_TOKENS = 48,   /* but unpacking must stay a small part of the work */
@@ -57,8 +59,8 @@ batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_v
 
     batch_list *list = workspace_of(op, worker);
     /* A router is a few long rows of floats: in whole panels, most threads would get none. */
-    const bool narrow =
-        floats && op->kind == PM_MATMUL && size < FEWEST_TOKENS && matrix->rows < 8 * PM_PANEL_ROWS * worker->threads;
+    const bool narrow = floats && matrix->homes == 1 && op->kind == PM_MATMUL && size < FEWEST_TOKENS &&
+                        matrix->rows < 8 * PM_PANEL_ROWS * worker->threads;
     const int panel_rows = narrow ? NARROW_ROWS : PM_PANEL_ROWS;
     *list = (batch_list){
         .panel_rows = panel_rows, .panels = pieces(matrix->rows, panel_rows), .batches = (batch *)(list + 1)};
@@ -79,9 +81,12 @@ batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_v
 }
 
 int pm_cut_panels(batch_list *list, const pm_worker *worker, int units, int fewest_items, int most_panels) {
-    const int64_t share = (int64_t)units * list->panels / (worker->threads * fewest_items);
-    list->batch_items = pieces(list->panels, share < 1 ? 1 : share > most_panels ? most_panels : (int)share);
-    list->item_panels = pieces(list->panels, list->batch_items);
-    list->batch_items = pieces(list->panels, list->item_panels);
-    return units * list->batch_items;
+    const int64_t share = (int64_t)units * list->panels / worker->threads;
+    const int wanted = (int)(share / fewest_items < most_panels ? share / fewest_items : most_panels);
+    const int node_panels = pieces(list->panels, worker->nodes);
+    const int items = pieces(node_panels, max_int(wanted, 1 + (int)(share / (PM_THREAD_ITEM_LIMIT / 8))));
+    list->item_panels = pieces(node_panels, items);
+    list->unit_items = pieces(node_panels, list->item_panels);
+    list->units = units;
+    return worker->nodes * units * list->unit_items;
 }

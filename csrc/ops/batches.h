@@ -15,7 +15,8 @@ typedef struct {
 typedef struct {
     int count;
     int panel_rows;
-    int panels, item_panels, batch_items; /* of a slice; in an item; items that cover a slice */
+    int panels, item_panels; /* of a slice; in an item */
+    int units, unit_items;   /* pieces of work that each span all panels; the items that one gives each node */
     batch *batches;
     const int32_t *tokens; /* [picks] */
     int32_t *slots;        /* [picks], with a routing only: the place in it, and the weight there */
@@ -27,5 +28,6 @@ size_t pm_batch_workspace(const pm_op *op, int capacity);
 /* `routing` may be absent: then every slice meets every token. Batches are in ascending order of slice. */
 batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_value *routing);
 
-/* Choose the panels in an item, so that `units` times a slice's items keep every thread busy. Returns the items. */
+/* Choose the panels in an item, so that the items of `units` pieces of work keep every thread busy. Returns the
+ * items, which are numbered by node, then by unit, then by place in the node's panels. */
 int pm_cut_panels(batch_list *list, const pm_worker *worker, int units, int fewest_items, int most_panels);

@@ -12,7 +12,8 @@ typedef struct {
     const pm_step *step;
     uintptr_t spaces[4]; /* by pm_space */
     void *scratch;
-    int threads;
+    int threads, nodes;
+    pm_fetching fetching;
     atomic_int *bad_router; /* the lowest layer whose router met a value that is not finite */
 } pm_worker;
 

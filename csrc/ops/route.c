@@ -2,6 +2,7 @@
  * Operands: `width` logits, and an optional selection bias. Ties go to the lower id. */
 #include <math.h>
 
+#include "ops/largest.h"
 #include "ops/ops.h"
 
 typedef struct {
@@ -11,20 +12,6 @@ typedef struct {
 } room;
 
 static size_t scratch(const pm_op *op) { return (size_t)op->width * 5 * sizeof(float); }
-
-/* The ids of the `most` largest values that are above minus infinity, largest first. Returns how many. */
-static int select_largest(const float *values, int count, int most, int32_t *order) {
-    int found = 0;
-    float bar = -INFINITY;
-    for (int id = 0; id < count; id++) {
-        if (!(values[id] > bar)) continue;
-        int place = found < most ? found++ : most - 1;
-        for (; place > 0 && values[order[place - 1]] < values[id]; place--) order[place] = order[place - 1];
-        order[place] = id;
-        if (found == most) bar = values[order[most - 1]];
-    }
-    return found;
-}
 
 static void keep_best_groups(const pm_op *op, const room *r) {
     const int groups = op->route.groups, size = op->width / groups;
@@ -40,8 +27,8 @@ static void keep_best_groups(const pm_op *op, const room *r) {
             for (int id = group * size; id < (group + 1) * size; id++) r->ranks[id] = -INFINITY;
 }
 
-static void score_and_rank(const pm_op *op, const pm_worker *worker, const float *logits, const float *bias,
-                           const float *preference, const room *r) {
+/* Find the scores, and leave the logits in `ranks`, with minus infinity for banned experts. */
+static void score(const pm_op *op, const pm_worker *worker, const float *logits, const float *preference, const room *r) {
     const pm_row_kernels *rows = &worker->kernels->rows;
     const int experts = op->width;
     for (int id = 0; id < experts; id++)
@@ -59,11 +46,21 @@ static void score_and_rank(const pm_op *op, const pm_worker *worker, const float
         for (int id = 0; id < experts; id++) total += r->scores[id];
         rows->scale(r->scores, 1 / total, r->scores, experts);
     }
+}
+
+/* Find the scores, and the ranks by which experts are picked. A policy's bias moves only the ranks. */
+static void score_and_rank(const pm_op *op, const pm_worker *worker, const float *logits, const float *selection_bias,
+                           const pm_policy *policy, const room *r) {
+    const pm_row_kernels *rows = &worker->kernels->rows;
+    const int experts = op->width;
+    if (policy->bias) rows->add(logits, policy->bias, r->worth, experts);
+    score(op, worker, policy->bias ? r->worth : logits, policy->preference, r);
     /* Where they give the same order, logits rank: they survive scores that round to 0 or 1. */
-    if (bias) rows->add(op->route.biases_logits ? r->ranks : r->scores, bias, r->ranks, experts);
+    if (selection_bias) rows->add(op->route.biases_logits ? r->ranks : r->scores, selection_bias, r->ranks, experts);
     else if (op->route.groups > 1) memcpy(r->ranks, r->scores, (size_t)experts * sizeof(float));
-    if (preference) rows->add(r->ranks, preference, r->ranks, experts);
+    if (policy->preference) rows->add(r->ranks, policy->preference, r->ranks, experts);
     if (op->route.groups > 1) keep_best_groups(op, r);
+    if (policy->bias) score(op, worker, logits, policy->preference, &(room){.scores = r->scores, .ranks = r->worth});
 }
 
 typedef struct {
@@ -93,13 +90,40 @@ static int place_by_impact(const room *r, int ranked, int place) {
     return ahead;
 }
 
+/* Copy the forced experts in the order of the ranking, so that a replay sums their scores as the run did. */
+static int take_forced(const int32_t *forced, int slots, const float *ranks, int32_t *ids) {
+    int count = 0;
+    for (; count < slots && forced[count] >= 0; count++) {
+        const int id = forced[count];
+        int place = count;
+        for (; place > 0; place--) {
+            const int other = ids[place - 1];
+            if (ranks[other] > ranks[id] || (ranks[other] == ranks[id] && other < id)) break;
+            ids[place] = other;
+        }
+        ids[place] = id;
+    }
+    return count;
+}
+
+static void estimate_impacts(const room *r, const float *sizes, float divisor, const int32_t *ids, int count) {
+    for (int place = 0; place < count; place++) {
+        const int id = ids[place];
+        r->impacts[id] = r->scores[id] * expected_size(sizes + 2 * id, r->scores[id] / divisor);
+    }
+}
+
 static void route(const pm_op *op, const pm_worker *worker, int token) {
     const pm_step *step = worker->step;
     const pm_policy *policy = sequence_of(step, token)->policies + op->layer;
-    const pm_policy as_trained = {.count = op->route.trained, .gain = 1, .preference = policy->preference};
+    const pm_policy as_trained = {.count = op->route.trained,
+                                  .gain = 1,
+                                  .preference = policy->preference,
+                                  .bias = policy->bias,
+                                  .expert_gains = policy->expert_gains};
     if (policy->spared && step->positions[token] < policy->spared) policy = &as_trained;
     const int32_t *forced = step->forced ? step->forced + ((size_t)op->layer * step->tokens + token) * op->slots : NULL;
-    if (forced && forced[0] < 0) forced = NULL;
+    if (forced && forced[0] == -1) forced = NULL;
     pm_routing *routing = row_of(worker, &op->out, token);
     routing->count = 0;
     if (policy->count == 0 && !forced) return;
@@ -115,21 +139,19 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
     float *floats = worker->scratch;
     const room r = {floats, floats + op->width, floats + 2 * op->width, floats + 3 * op->width,
                     (int32_t *)(floats + 4 * op->width)};
-    score_and_rank(op, worker, logits, row_of(worker, &op->in[1], token), policy->preference, &r);
+    score_and_rank(op, worker, logits, row_of(worker, &op->in[1], token), policy, &r);
 
     /* Floors and rescaling are stated in the weights that the trained count gives. */
-    const bool sized = policy->sizes && !forced, compares = policy->rescale || policy->floor > 0 || sized;
+    const bool sized = policy->sizes, compares = policy->rescale || policy->floor > 0 || sized;
     const int ranked = select_largest(r.ranks, op->width,
                                       max_int(max_int(policy->count, 1), compares ? op->route.trained : 0), r.order);
     const totals trained = add_up(r.scores, r.order, min_int(ranked, op->route.trained));
     const float *impacts = sized ? r.impacts : r.scores;
-    for (int place = 0; sized && place < ranked; place++) {
-        const int id = r.order[place];
-        r.impacts[id] = r.scores[id] * expected_size(policy->sizes + 2 * id, r.scores[id] / divisor(op, trained));
-    }
+    if (sized) estimate_impacts(&r, policy->sizes, divisor(op, trained), r.order, ranked);
     int count = 0;
     if (forced) {
-        for (; count < op->slots && forced[count] >= 0; count++) routing->ids[count] = forced[count];
+        count = take_forced(forced, op->slots, r.ranks, routing->ids);
+        if (sized) estimate_impacts(&r, policy->sizes, divisor(op, trained), routing->ids, count);
     } else {
         const float least = policy->floor * divisor(op, trained);
         for (int place = 0; place < ranked && count < policy->count; place++) {
@@ -144,8 +166,11 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
         const float found = add_up(impacts, routing->ids, count).squares;
         if (found > 0) factor *= sqrtf(wanted / found);
     }
-    for (int place = 0; place < count; place++)
-        weights_of(routing, op->slots)[place] = r.scores[routing->ids[place]] * factor;
+    for (int place = 0; place < count; place++) {
+        const int id = routing->ids[place];
+        weights_of(routing, op->slots)[place] =
+            r.scores[id] * factor * (policy->expert_gains ? policy->expert_gains[id] : 1);
+    }
     routing->count = count;
 }
 

@@ -106,8 +106,9 @@ static size_t rank_scratch(const pm_op *op) {
            4 * (size_t)op->width * sizeof(uint64_t);
 }
 
+/* The runs of keys that a token may pick from. */
 static int entries_of(const pm_op *op, const pm_step *step, int token) {
-    return (step->positions[token] + 1) / op->cache.stride;
+    return ((step->positions[token] + 1) / op->cache.stride - op->cache.own_run) / op->cache.run;
 }
 
 static int prepare_rank(const pm_op *op, const pm_worker *worker) {
@@ -119,19 +120,21 @@ static int prepare_rank(const pm_op *op, const pm_worker *worker) {
     r->parts = worker->threads == 1 || longest <= op->width
                    ? 1
                    : max_int(1, min_int(min_int(THREAD_PARTS * worker->threads, PART_LIMIT) / size,
-                                        longest / (PART_SPANS * PM_SPAN)));
+                                        longest * op->cache.run / (PART_SPANS * PM_SPAN)));
     for (int i = 0; r->parts > 1 && i < size; i++) atomic_init(r->left + i, r->parts);
     return size * r->parts;
 }
 
 /* Operands: `raters` queries, and an optional weight for each. An entry's rating is the weighted sum of their positive
- * products with its key. The result is the best `width` entries, or all if there are fewer, as ascending int32. */
+ * products with its key, or with the best of its `run` keys.
+ * The result is the best `width` entries, or all if there are fewer, as ascending int32. */
 static void rank(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     (void)ahead;
     const pm_attention_kernels *kernels = &worker->kernels->attention;
     ranking *r = workspace_of(op, worker);
     const int place = item / r->parts, part = item % r->parts, token = scope_of(op, worker->step)[place];
     const int entries = entries_of(op, worker->step, token), raters = op->cache.raters, most = op->width;
+    const int run = op->cache.run, keys = entries * run;
     int32_t *picks = row_of(worker, &op->out, token);
     if (entries <= most) {
         for (int entry = 0; part == 0 && entry < entries; entry++) picks[entry] = entry;
@@ -145,10 +148,10 @@ static void rank(const pm_op *op, const pm_worker *worker, int item, pm_ahead *a
         const float *weight = head_of(worker, &op->in[1], token, q);
         const float scale = kernels->encode(head_of(worker, &op->in[0], token, q), op->cache.shape.key_width,
                                             (int16_t *)(codes + (size_t)q * code_bytes(op)));
-        queries[q] = (pm_query){weight ? scale * *weight : scale, 0, entries};
+        queries[q] = (pm_query){weight ? scale * *weight : scale, 0, keys};
     }
     shortlist list = {merits, merits + 2 * (size_t)most, .most = most};
-    const int spans = pieces(entries, PM_SPAN);
+    const int spans = pieces(keys, PM_SPAN);
     for (int span = spans * part / r->parts; span < spans * (part + 1) / r->parts; span++) {
         float ratings[PM_SPAN];
         kernels->rate(&(pm_attention){.shape = &op->cache.shape,
@@ -159,8 +162,11 @@ static void rank(const pm_op *op, const pm_worker *worker, int item, pm_ahead *a
                                       .codes = (int16_t *)codes,
                                       .scratch = worker->scratch},
                       ratings);
-        for (int at = 0; at < min_int(PM_SPAN, entries - span * PM_SPAN); at++)
-            offer(&list, merit_of(ratings[at], span * PM_SPAN + at));
+        for (int at = 0, entry = span * PM_SPAN / run; at < PM_SPAN && entry < entries; at += run, entry++) {
+            float best = ratings[at];
+            for (int i = at + 1; i < at + run; i++) best = ratings[i] > best ? ratings[i] : best;
+            offer(&list, merit_of(best, entry));
+        }
     }
     trim(&list);
 

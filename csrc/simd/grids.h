@@ -34,7 +34,9 @@ INLINE vu moved(vu words, int from, int to) { return from >= to ? words >> (from
 INLINE vu lane_starts(int lanes) { return (vu)(lane_numbers() & (lanes - 1)) * 0x04040404u; }
 
 #ifdef __AVX512VBMI__
+#define GRIDS_ARE_QUICK true /* as quick as memory, so a wider layout would only lose */
 #include "grids_permuted.h"
 #else
+#define GRIDS_ARE_QUICK false
 #include "grids_loaded.h"
 #endif

@@ -17,7 +17,7 @@ TENTATIVE = _runtime.JOURNAL
 MAX_STATE_BYTES = 1 << 34
 
 _NOWHERE = dict.fromkeys(("offset", "group", "window", "chunked"), 0)
-_CACHE_DEFAULTS = {"near": _NOWHERE, "picks": 0, "run": 1, "raters": 0, "scale": 1}
+_CACHE_DEFAULTS = {"near": _NOWHERE, "picks": 0, "run": 1, "raters": 0, "own_run": 0, "scale": 1}
 _STATE_DEFAULTS = dict.fromkeys(("taps", "key_heads", "key_width", "corrects", "decay_per_key", "keys_alternate"), 0)
 
 

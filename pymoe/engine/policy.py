@@ -17,6 +17,8 @@ _RECORD = np.dtype(
         ("preference", np.uintp),
         ("sizes", np.uintp),
         ("spared", np.int64),
+        ("bias", np.uintp),
+        ("expert_gains", np.uintp),
     ]
 )
 
@@ -38,8 +40,8 @@ class Policy:
         for layer, mixture in mixtures.items():
             preference = self.preferences[layer].ctypes.data if layer in self.preferences else 0
             floor, gain = schedule.floors.get(layer, 0), schedule.gains.get(layer, 1)
-            sizes = self._sizes[layer].ctypes.data if layer in self._sizes else 0
+            sizes = self._sizes[layer].ctypes.data if layer in self._sizes and layer not in schedule.forced else 0
             spared = schedule.spared if mixture.count else 0
             rescale = schedule.rescale and mixture.fixed is None  # a table's picks are not the router's best
-            self.records[layer] = schedule[layer], rescale, floor, gain, preference, sizes, spared
+            self.records[layer] = schedule[layer], rescale, floor, gain, preference, sizes, spared, 0, 0
         self.address = self.records.ctypes.data

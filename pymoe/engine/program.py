@@ -257,4 +257,4 @@ def _describe(matrix: Matrix, held: Held | None) -> tuple[int, ...]:
     """`pm_matrix` in csrc/plan.h."""
     held = held or Held.mapped(matrix)
     tables = address(held.addresses), address(matrix.scales), address(matrix.bias)
-    return *tables, held.stride, held.type, matrix.count, matrix.rows, matrix.columns, matrix.woven
+    return *tables, held.stride, held.type, matrix.count, matrix.rows, matrix.columns, len(held.addresses)

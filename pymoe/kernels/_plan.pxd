@@ -1,7 +1,7 @@
 # The C runtime's declarations.
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
-from pymoe.kernels._kernels cimport pm_kernels
+from pymoe.kernels._kernels cimport pm_fetching, pm_kernels
 
 cdef extern from "run.h" nogil:
     enum: PM_OPERANDS, PM_JOURNAL, PM_EARLIER, PM_SPAN, PM_HEAD_LIMIT, PM_ROOM_HEAD, PM_NO_LAYER
@@ -15,8 +15,7 @@ cdef extern from "run.h" nogil:
         const float *scales
         const float *bias
         size_t stride
-        int format, count, rows, columns
-        bint woven
+        int format, count, rows, columns, homes
     ctypedef struct pm_cache_shape:
         int key_width, value_width, key_type, value_type
 
@@ -58,7 +57,7 @@ cdef extern from "run.h" nogil:
     ctypedef struct pm_cache_options:
         pm_cache_shape shape
         pm_cache_place place, near
-        int kv_heads, stride, picks, run, raters
+        int kv_heads, stride, picks, run, raters, own_run
         float scale
     ctypedef struct pm_state_options:
         size_t offset, journal
@@ -113,15 +112,18 @@ cdef extern from "run.h" nogil:
     ctypedef struct pm_stage:
         int first, count
         int64_t nanoseconds, serial_nanoseconds, barriers
+    ctypedef struct pm_numbering:
+        pass
     ctypedef struct pm_program:
         const pm_kernels *kernels
         const pm_op *ops
         pm_stage *stages
-        int *item_ends
+        pm_numbering *numberings
         char *arena
         char *rooms
         size_t room_bytes, local_bytes
-        int threads
+        int threads, nodes
+        pm_fetching fetching
     ctypedef struct pm_progress:
         int stage, bad_router
     ctypedef struct pm_pool:
@@ -131,7 +133,7 @@ cdef extern from "run.h" nogil:
     int pm_state_stride(int value_width)
     size_t pm_op_workspace(const pm_op *op, int capacity)
     size_t pm_op_scratch(const pm_op *op)
-    pm_pool *pm_pool_create(int threads, int cores)
+    pm_pool *pm_pool_create(int threads, int cores, int nodes)
     void pm_pool_destroy(pm_pool *pool)
     size_t pm_pool_handle(const pm_pool *pool, int thread)
     pm_progress pm_run(const pm_program *program, pm_pool *pool, const pm_step *step, int start, int stop)

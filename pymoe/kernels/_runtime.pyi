@@ -72,7 +72,8 @@ class Step:
 
 class Pool:
     threads: int
-    def __init__(self, threads: int, cores: int) -> None: ...
+    nodes: int
+    def __init__(self, threads: int, cores: int, nodes: int = 1) -> None: ...
     def handles(self) -> list[int]:
         """The pthreads that work beside the caller."""
 
@@ -86,6 +87,7 @@ class Program:
         room_bytes: int,
         local_bytes: int,
         threads: int,
+        nodes: int = 1,
     ) -> None: ...
     def address(self) -> int:
         """Of the C structure, for running it in another build of the runtime."""
@@ -95,6 +97,17 @@ class Program:
 
     def take_timings(self) -> list[tuple[int, int, int]]:
         """For each stage since the last call: nanoseconds, those of them on one thread, and barriers."""
+
+def address(array: np.ndarray | None) -> int:
+    """Where an array begins, or 0 for None. NumPy's `ctypes.data` takes ten times as long."""
+
+MOST_LEADERS: int
+
+def leaders(values: np.ndarray, count: int) -> list[tuple[int, float]]:
+    """The indices and values of the `count` largest of contiguous float32 `values`, best first.
+
+    Ties go to the lowest index. Minus infinity and NaN are left out.
+    """
 
 def fill_memory(pool: Pool, memory: np.ndarray) -> None: ...
 def read_memory(pool: Pool, memory: np.ndarray, streams: int, ahead: int) -> int: ...

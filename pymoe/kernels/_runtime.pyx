@@ -1,5 +1,6 @@
 """The border to the C runtime. Addresses arrive as integers: callers keep what they point at alive."""
 
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int32_t, uint8_t, uintptr_t
 from posix.unistd cimport getpid
@@ -22,7 +23,7 @@ cdef extern from "run.h":
 cdef extern from "run.h":
     enum:
         PM_CONSTANT, PM_ARENA, PM_LOCAL, PM_OUTPUT, PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP, PM_ROOT
-        PM_CLAMPED_GLU, PM_BY_SOFTMAX, PM_BY_SIGMOID, PM_BY_SQRT_SOFTPLUS
+        PM_CLAMPED_GLU, PM_SOFT_GLU, PM_BY_SOFTMAX, PM_BY_SIGMOID, PM_BY_SQRT_SOFTPLUS
         PM_SWIGLU, PM_GEGLU, PM_SHIFTED_GLU, PM_SQUARED_RELU, PM_CACHE_I16, PM_CACHE_F16, PM_CACHE_Q8_0, PM_CACHE_KEYS
 
 cdef dict SPACES = {"constant": PM_CONSTANT, "arena": PM_ARENA, "local": PM_LOCAL, "output": PM_OUTPUT}
@@ -31,7 +32,7 @@ cdef dict FUNCTIONS = {
 cdef dict SCORINGS = {"softmax": PM_BY_SOFTMAX, "sigmoid": PM_BY_SIGMOID, "sqrt_softplus": PM_BY_SQRT_SOFTPLUS}
 cdef dict ACTIVATIONS = {
     "swiglu": PM_SWIGLU, "geglu": PM_GEGLU, "shifted_glu": PM_SHIFTED_GLU, "squared_relu": PM_SQUARED_RELU,
-    "clamped_glu": PM_CLAMPED_GLU}
+    "clamped_glu": PM_CLAMPED_GLU, "soft_glu": PM_SOFT_GLU}
 cdef dict CACHE_TYPES = {"i16": PM_CACHE_I16, "f16": PM_CACHE_F16, "q8_0": PM_CACHE_Q8_0, "keys": PM_CACHE_KEYS}
 
 
@@ -50,6 +51,32 @@ cdef pm_value value_at(place):
     return pm_value(place[1], place[2], place[3], SPACES[place[0]])
 
 
+def address(array):
+    if array is None:
+        return 0
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+    cdef uintptr_t start = <uintptr_t>view.buf
+    PyBuffer_Release(&view)
+    return start
+
+
+cdef extern from "ops/largest.h":
+    int select_largest(const float *values, int count, int most, int32_t *order)
+
+cdef enum:
+    LEADERS = 128
+MOST_LEADERS = LEADERS
+
+
+def leaders(const float[::1] values, int count):
+    if not 0 < count <= LEADERS:
+        raise ValueError(f"cannot keep {count} leaders")
+    cdef int32_t order[LEADERS]
+    cdef int found = select_largest(&values[0], values.shape[0], count, order) if values.shape[0] else 0
+    return [(order[place], values[order[place]]) for place in range(found)]
+
+
 def span_bytes(tuple shape):
     cdef pm_cache_shape converted = cache_shape(shape)
     return pm_span_bytes(&converted)
@@ -66,10 +93,10 @@ cdef class Op:
         self.op.kind, self.op.tail, self.op.layer = kind, tail, layer
         self.op.heads, self.op.width, self.op.slots = heads, width, slots
         cdef uintptr_t slices, scales, bias
-        for index, (slices, scales, bias, stride, format, count, rows, columns, woven) in enumerate(matrices[:2]):
+        for index, (slices, scales, bias, stride, format, count, rows, columns, homes) in enumerate(matrices[:2]):
             self.op.matrices[index] = pm_matrix(
                 <const uint8_t *const *>slices, <float *>scales, <float *>bias, stride, format, count, rows, columns,
-                woven)
+                homes)
         if kind == EMBED:
             self.op.embed.boundary = options.get("boundary", 0)
         elif kind == SUM:
@@ -160,11 +187,13 @@ cdef class Step:
 cdef class Pool:
     cdef pm_pool *pool
     cdef int process
-    cdef readonly int threads
+    cdef readonly int threads, nodes
 
-    def __cinit__(self, int threads, int cores):
-        self.threads, self.process = threads, getpid()
-        self.pool = pm_pool_create(threads, cores)
+    def __cinit__(self, int threads, int cores, int nodes=1):
+        if not 1 <= nodes <= threads:
+            raise ValueError(f"{threads} threads cannot serve {nodes} nodes")
+        self.threads, self.nodes, self.process = threads, nodes, getpid()
+        self.pool = pm_pool_create(threads, cores, nodes)
         if not self.pool:
             raise MemoryError(f"cannot start {threads} threads")
 
@@ -183,26 +212,28 @@ cdef class Program:
     cdef int stage_count
 
     def __cinit__(self, Kernels kernels, list stages, uintptr_t arena, uintptr_t rooms, size_t room_bytes,
-                  size_t local_bytes, int threads):
+                  size_t local_bytes, int threads, int nodes=1):
         self.kernels, self.stage_count = kernels, len(stages)
-        self.program = pm_program(
-            &kernels.table, NULL, NULL, NULL, <char *>arena, <char *>rooms, room_bytes, local_bytes, threads)
+        self.program = pm_program(&kernels.table, NULL, NULL, NULL, <char *>arena, <char *>rooms, room_bytes,
+                                  local_bytes, threads, nodes, kernels.way)
         cdef size_t count = sum([len(stage) for stage in stages])
         cdef pm_op *ops = <pm_op *>allocate(count, sizeof(pm_op))
         self.program.ops = ops
-        self.program.item_ends = <int *>allocate(count, sizeof(int))
+        self.program.numberings = <pm_numbering *>allocate(count, sizeof(pm_numbering))
         self.program.stages = <pm_stage *>allocate(len(stages), sizeof(pm_stage))
         cdef Op op
         count = 0
         for index, stage in enumerate(stages):
             self.program.stages[index] = pm_stage(count, len(stage), 0, 0, 0)
             for op in stage:
+                if any([op.op.matrices[i].homes not in (0, 1, nodes) for i in range(2)]):
+                    raise ValueError("a matrix is divided among another number of nodes")
                 ops[count] = op.op
                 count += 1
 
     def __dealloc__(self):
         PyMem_Free(<void *>self.program.ops)
-        PyMem_Free(self.program.item_ends)
+        PyMem_Free(self.program.numberings)
         PyMem_Free(self.program.stages)
 
     def address(self):
@@ -212,7 +243,7 @@ cdef class Program:
         if pool.threads != self.program.threads or not 0 <= start <= stop <= self.stage_count:
             raise ValueError("the pool or the stages are not this program's")
         cdef pm_progress progress
-        step.step.keep_sums = keep_sums
+        step.step.keep_sums, self.program.fetching = keep_sums, self.kernels.way
         with nogil:
             progress = pm_run(&self.program, pool.pool, &step.step, start, stop)
         return progress.stage, None if progress.bad_router == PM_NO_LAYER else progress.bad_router

@@ -8,15 +8,7 @@ from hypothesis import strategies as st
 from random_weights import FLOAT_TYPES, TYPES, before_guard_page, exact_weights, random_weights, rounded_inputs
 
 from pymoe import ops
-from pymoe.engine.program import Program, bare_step
-from pymoe.engine.threads import workers
 from pymoe.errors import InputError
-from pymoe.files.formats import format_named
-from pymoe.graph.functions import matmul
-from pymoe.graph.matrix import Matrix
-from pymoe.graph.values import Graph
-from pymoe.kernels.isa import chosen_kernels
-from pymoe.kernels.weaving import weave
 
 every_type = pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
 Q8_0, Q4_K = GGMLQuantizationType.Q8_0, GGMLQuantizationType.Q4_K
@@ -148,19 +140,3 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("PYMOE_ISA", "altivec")
     with pytest.raises(InputError, match="this CPU runs scalar"):
         ops.isa()
-
-
-@pytest.mark.parametrize("type", [type for type in TYPES if type.name not in FLOAT_TYPES], ids=lambda type: type.name)
-def test_a_woven_copy_gives_the_same_bits_and_is_read_no_further_than_it_goes(isa, type):
-    kernels, columns = chosen_kernels(), columns_for(type)
-    order = kernels.weaving(type)
-    assert bool(order) == isa.startswith("avx2")
-    for tokens in (1, 2, 7) if order else ():
-        data, x = random_weights(type, (72, columns)), inputs(tokens, columns)
-        weave(data, woven := np.empty_like(data), GGML_QUANT_SIZES[type][1], *order)
-        matrix = Matrix("woven", format_named(type.name), before_guard_page(woven)[None], woven=True)
-        product = matmul(matrix, Graph().input(columns).named("input"))
-        program, out = Program(product, kernels, workers(2), capacity=tokens), np.empty((tokens, 72), np.float32)
-        program.feed(x)
-        program.run(bare_step(tokens, out))
-        assert np.array_equal(out, ops.mul_mat(data, type, x))

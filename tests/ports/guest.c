@@ -47,7 +47,7 @@ static pm_progress run(const pm_kernels *kernels, const int64_t *request) {
     pm_program program = *(const pm_program *)request[1];
     pm_step step = *(const pm_step *)request[2];
     program.kernels = kernels, step.keep_sums = request[5];
-    pm_pool *pool = pm_pool_create(program.threads, 1);
+    pm_pool *pool = pm_pool_create(program.threads, 1, program.nodes);
     if (!pool) _exit(1);
     const pm_progress progress = pm_run(&program, pool, &step, (int)request[3], (int)request[4]);
     pm_pool_destroy(pool);

@@ -1,0 +1,92 @@
+/* The packed layout of the grid formats, which holds each weight's level and so needs no look-ups in a grid.
+ *
+ * Their weights take 6 or 16 values, which three or four bits name and a byte shuffle expands. The codes and scales
+ * come out as they were, so results keep their bits. A widened block is an F32 scale, a 4-bit s for each run, whose
+ * factor is 2s + 1, and then three or four words for each group. Word j has the levels of codes[j] in its low nibbles,
+ * and of codes[j + 4] in its high ones. With three bits, the fourth word is spread over the others' spare bits. */
+#pragma once
+
+#include "kernels/fields.h"
+#include "kernels/lanes.h"
+
+/* Always a compile-time constant. */
+typedef struct {
+    int bits;          /* 3 or 4 */
+    uint8_t codes[16]; /* ascending; with three bits, eight of them, twice */
+} level_table;
+
+/* A block's scale, by which its unpacking multiplies each run's factor. Widening takes it, and sees bare factors. */
+INLINE vf common_scale(code_sink *sink, vf scale) {
+    if (!sink->block_scale) return scale;
+    *sink->block_scale = scale;
+    return splat(1);
+}
+
+INLINE code_layout widened(code_layout layout, const level_table *levels) {
+    layout.block_bytes = 4 * (1 + layout.runs + 8 * levels->bits);
+    return layout;
+}
+
+INLINE void unpack_widened(row_blocks block, code_sink *sink, const level_table *levels) {
+    const int runs = sink->layout.runs;
+    const vf scale = (vf)packed_word(block, 0);
+    vu factors[2] = {packed_word(block, 1), packed_word(block, runs)};
+    block.start += 4 * (1 + runs) * LANES;
+    ROLLED for (int g = 0; g < 8; g++, block.start += 4 * levels->bits * LANES) {
+        code_group group;
+        UNROLLED for (int run = 0; run < runs; run++) {
+            group.scale[run] = scale * fused(to_floats((vi)(factors[run] & 15)), splat(2), splat(1));
+            factors[run] >>= 4;
+        }
+        vu words[4] = {0};
+        UNROLLED for (int j = 0; j < levels->bits; j++) {
+            words[j] = packed_word(block, j);
+            if (levels->bits == 3) words[3] |= (words[j] & EACH_BYTE(0x88)) >> (3 - j);
+        }
+        UNROLLED for (int j = 0; j < 8; j++)
+            group.codes[j] = shuffle_bytes(repeat_table(levels->codes), byte_bits(words[j % 4], j / 4 * 4, 4, 0));
+        emit(sink, &group);
+    }
+}
+
+/* Each code's place in the table. */
+INLINE vu levels_of(vu codes, const level_table *levels) {
+    typedef int8_t signed_bytes __attribute__((vector_size(LANES * 4)));
+    signed_bytes places = {0};
+    UNROLLED for (int i = 0; i + 1 < 1 << levels->bits; i++) places -= (signed_bytes)codes > (int8_t)levels->codes[i];
+    return (vu)places;
+}
+
+INLINE void widen_block(const uint8_t *rows, size_t stride, uint8_t *cell, code_layout layout, unpack_function *unpack,
+                        const level_table *levels) {
+    code_group groups[8][TILE_VECTORS];
+    vf scale;
+    fetcher idle = {0};
+    code_sink sink = {.layout = layout, .block_scale = &scale, .unpacked = groups[0], .ahead = &idle};
+    unpack(blocks_at(rows, stride, 0, &sink), &sink);
+
+    vu factors[2] = {0};
+    uint8_t *next = cell + (size_t)(1 + layout.runs) * sizeof(vu);
+    ROLLED for (int g = 0; g < 8; g++) {
+        UNROLLED for (int run = 0; run < layout.runs; run++)
+            factors[run] |= (vu)nearest(groups[g]->scale[run]) >> 1 << 4 * g;
+        vu words[4];
+        ROLLED for (int j = 0; j < 4; j++)
+            words[j] = levels_of(groups[g]->codes[j], levels) | levels_of(groups[g]->codes[j + 4], levels) << 4;
+        UNROLLED for (int j = 0; j < levels->bits; j++, next += sizeof(vu))
+            store_ints(next, (vi)(levels->bits == 4 ? words[j] : words[j] | (words[3] << (3 - j) & EACH_BYTE(0x88))));
+    }
+    store(cell, scale);
+    UNROLLED for (int run = 0; run < layout.runs; run++)
+        store_ints(cell + (size_t)(1 + run) * sizeof(vu), (vi)factors[run]);
+}
+
+/* As LANE_FORMAT, with a level_table that has every code of the format. */
+#define WIDENED_FORMAT(name, levels, ...)                                                                              \
+    STORED_KERNELS(name, __VA_ARGS__)                                                                                  \
+    INLINE code_layout widened_##name(void) { return widened(layout_##name(), &levels); }                              \
+    INLINE void unpack_widened_##name(row_blocks block, code_sink *sink) { unpack_widened(block, sink, &levels); }     \
+    static void cell_##name(const uint8_t *rows, size_t stride, uint8_t *cell) {                                       \
+        widen_block(rows, stride, cell, layout_##name(), unpack_##name, &levels);                                      \
+    }                                                                                                                  \
+    PACKED_KERNELS(name, widened_##name, unpack_widened_##name)
