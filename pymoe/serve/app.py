@@ -94,7 +94,11 @@ class App:
                 self._metrics.responses[record.status] += 1
             await send(message)
 
-        await self._routes(scope, receive, counting)
+        watcher = asyncio.create_task(record.log_progress())
+        try:
+            await self._routes(scope, receive, counting)
+        finally:
+            watcher.cancel()
         record.log()
 
     def close(self) -> None:
@@ -114,7 +118,7 @@ class App:
                 body.cache_salt = client_salt(key, body.cache_salt)
             if not isinstance(result := prepare(self._service, body), Answer):
                 return json_response(result)
-            record.streams = result.streams
+            record.answer = result
             record.ignored += result.left_out
             return Delivery(result, self.stopping)
 
