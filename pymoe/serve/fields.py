@@ -12,7 +12,7 @@ from pydantic import AliasChoices
 from pymoe.errors import InputError
 from pymoe.serve.bodies import SAMPLING_FIELDS, GenerationBody
 
-_SAMPLERS = ["penalties", "top_k", "top_p", "min_p", "temperature"]
+_SAMPLERS = ["penalties", "dry", "top_k", "top_p", "min_p", "temperature"]
 
 
 def _is_off(value: Any) -> bool:
@@ -41,15 +41,16 @@ UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(
         (
             # Sampling and stopping
-            *("dry_multiplier", "xtc_probability", "mirostat", "dynatemp_range", "use_beam_search", "watermarking"),
+            *("xtc_probability", "mirostat", "dynatemp_range", "use_beam_search", "watermarking"),
             *("stop_token_ids", "bad_words", "allowed_token_ids", "logits_processors", "min_tokens", "n_indent"),
             *("repetition_detection", "reasoning_budget_message", "reasoning_control"),
+            *("reasoning_budget_start_tag", "reasoning_budget_end_tag", "reasoning_budget_end_tags"),
             # Grammars
             *("grammar", "structured_outputs", "structural_tag"),
             *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
             # Other inputs
-            *("lora", "chat_template", "documents", "prompt_embeds", "vllm_xargs"),
-            *("kv_transfer_params", "ec_transfer_params", "spared_tokens"),
+            *("lora", "chat_template", "documents", "prompt_embeds", "vllm_xargs", "extra_params"),
+            *("kv_transfer_params", "ec_transfer_params", "spared_tokens", "preserved_tokens"),
             # Other outputs
             *("audio", "n_probs", "post_sampling_probs", "logprob_token_ids", "response_fields", "return_tokens"),
             *("return_token_ids", "return_tokens_as_token_ids", "return_prompt_text", "return_progress"),
@@ -85,8 +86,8 @@ HARMLESS = frozenset(
         # Settings of features that are off
         *("background_options", "max_tool_calls", "fallbacks", "image", "media_io_kwargs", "mm_processor_kwargs"),
         *("xtc_threshold", "dynatemp_exponent", "mirostat_tau", "mirostat_eta", "adaptive_decay", "length_penalty"),
-        *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "n_keep", "n_discard"),
-        *("grammar_lazy", "grammar_triggers", "truncation_side", "spaces_between_special_tokens"),
+        *("n_keep", "n_discard", "grammar_type", "grammar_lazy", "grammar_triggers"),
+        *("truncation_side", "spaces_between_special_tokens"),
     )
 )
 # Each route requires one of these, so a body that has another too was written to suit several routes.

@@ -86,7 +86,7 @@ class Server(uvicorn.Server):
         self,
         listener: socket.socket,
         service: Service,
-        keys: Sequence[str] | None = (),
+        keys: Sequence[str] = (),
         origins: tuple[str, ...] = (),
         has_page: bool = True,
     ) -> None:
@@ -94,7 +94,6 @@ class Server(uvicorn.Server):
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.is_local = ip_address(host).is_loopback
         self._listener = listener
-        keys = [keys] if isinstance(keys, str) else keys or ()
         self._app = App(service, Access(tuple(keys), origins, self.is_local), has_page)
         config = uvicorn.Config(
             self._app,

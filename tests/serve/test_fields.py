@@ -39,6 +39,7 @@ HEADERS = {"betas", "user_profile_id", "workspace_id"}
 CHANGES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "n", "n_cmpl"), 2),
     **dict.fromkeys(("top_k", "seed", "repeat_last_n", "top_logprobs", "reasoning_budget"), 2),
+    **dict.fromkeys(("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n"), 3),
     **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"), 2),
     **dict.fromkeys(("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"), 0.5),
     **dict.fromkeys(("repeat_penalty", "repetition_penalty", "expert_floor", "expert_gain"), 0.5),
@@ -52,6 +53,7 @@ CHANGES = {
     "expert_layers": 1,
     "logit_bias": {"9": 5},
     "stop_sequences": ["x"],
+    "dry_sequence_breakers": ["x"],
     "json_schema": SCHEMA,
     "functions": [FUNCTION],
     "function_call": "none",
@@ -126,7 +128,7 @@ def test_a_field_of_any_protocol_takes_effect_or_is_refused_by_name(ask, path):
 def test_unsupported_fields_are_refused_and_harmless_ones_change_nothing(ask, path):
     for name in (*UNSUPPORTED, "expert_layer", "return_routed_experts"):
         assert ask(path, **{name: 3}).startswith(f"{name} is 3")
-    off = {"dry_multiplier": 0, "typical_p": 1.0, "top_n_sigma": -1, "grammar": "", "n": 1, "logprobs": False}
+    off = {"xtc_probability": 0, "typical_p": 1.0, "top_n_sigma": -1, "grammar": "", "n": 1, "logprobs": False}
     off |= {"samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"], "tools": []}
     off |= {"logprobs": None} if path == COMPLETIONS else {}
     found = ask(path, **dict.fromkeys(HARMLESS, "x"), **off)

@@ -27,7 +27,7 @@ class ChatBody(ChoicesBody, ConversationBody):
     def options(self) -> Json:
         call = {"function": self.function_call} if isinstance(self.function_call, dict) else self.function_call
         messages = [_with_notes(message) for message in self.messages]
-        tools = agreed({"tools": self.tools, "functions": self.functions or None})
+        tools = agreed({"tools": self.tools or None, "functions": self.functions or None})
         choice = agreed({"tool_choice": self.given.get("tool_choice"), "function_call": call})
         options = super().options() | self.asking(messages, tools, choice) | self.named("top_logprobs")
         options["logprobs"] = self.given.get("logprobs")
