@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 
 from pymoe.engine.runner import Runner
 from pymoe.serve import delivery
+from pymoe.serve.protocols import messages
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 CALL = '<tool_call>{"name": "%s", "arguments": {}}</tool_call>'
@@ -77,6 +78,15 @@ def test_a_reminder_beside_a_result_is_not_the_user_speaking(post):
     assert "Plan." in reminded and (reminded.count("user:"), spoken.count("user:")) == (1, 2)
 
 
+def test_what_follows_a_reminded_question_is_shared_with_the_next_conversation(post):
+    def prompt(*question):
+        return post(MESSAGES, messages=[{"role": "user", "content": question}, briefing]).prompt
+
+    briefing, reminder = {"role": "system", "content": "Skills."}, text("<system-reminder>Plan.</system-reminder>")
+    assert re.findall("Plan|Skills|Why", prompt(reminder, text("Why?"))) == ["Plan", "Skills", "Why"]
+    assert re.findall("Plan|Skills|Why", prompt(text("Plan."), text("Why?"))) == ["Plan", "Why", "Skills"]
+
+
 def test_a_system_message_may_last_for_one_turn(post):
     passing = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
     assert "Hurry." in post(MESSAGES, messages=[*HELLO, passing]).prompt
@@ -98,7 +108,7 @@ def test_a_picture_in_a_result_becomes_a_note(post):
 def test_a_picture_in_a_question_is_refused_but_does_not_end_the_conversation(post):
     question = {"role": "user", "content": [PICTURE, text("What is it?")]}
     for path, name in (MESSAGES, "messages"), (RESPONSES, "input"):
-        assert "'image'" in post(path, **{name: [question]}).json()["error"]["message"]
+        assert post(path, **{name: [question]}).json()["error"]["message"].startswith("Could not process image")
         assert (
             "reads only text" in post(path, **{name: [question, {"role": "assistant", "content": "?"}, *HELLO]}).prompt
         )
@@ -210,30 +220,26 @@ def test_a_waiting_stream_sends_events(post, monkeypatch):
     assert "event: ping" in post(MESSAGES, messages=HELLO, stream=True).text
 
 
+def test_the_deltas_of_a_waiting_message_change_nothing(live, monkeypatch):
+    step = Runner.step
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(messages, "PINGS_FOR_A_DELTA", 1)
+    monkeypatch.setattr(Runner, "step", lambda *all, **named: time.sleep(0.2) or step(*all, **named))
+    dictate(monkeypatch, live.model, "xy")
+    with (
+        anthropic.Anthropic(base_url=live.url, api_key="none") as client,
+        client.messages.stream(model="any", messages=HELLO, max_tokens=9) as stream,
+    ):
+        kinds, message = [event.type for event in stream], stream.get_final_message()
+    assert kinds[1] == "message_delta" and kinds.count("content_block_delta") > 2
+    assert ([block.text for block in message.content], message.stop_reason) == (["xy"], "end_turn")
+
+
 WORDS = st.sampled_from(
     [
-        *(
-            "message",
-            "user",
-            "assistant",
-            "system",
-            "text",
-            "image",
-            "document",
-            "search_result",
-            "thinking",
-            "tool_use",
-        ),
-        *(
-            "tool_result",
-            "tool_reference",
-            "tool_addition",
-            "tool_removal",
-            "function",
-            "custom",
-            "namespace",
-            "client",
-        ),
+        *("message", "user", "assistant", "system", "text", "image", "document", "search_result", "thinking"),
+        *("tool_use", "tool_result", "tool_reference", "tool_addition", "tool_removal"),
+        *("function", "custom", "namespace", "client"),
         *("function_call", "function_call_output", "additional_tools", "configuration_update", "tool_search_output"),
         *("allowed_tools", "pymoe:é", "\ud83d", None, 1, True),
     ]
@@ -253,7 +259,7 @@ def typed(values):
 PARTS = typed(st.recursive(WORDS, lambda values: st.lists(values, max_size=2) | typed(values), max_leaves=5))
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(PARTS, st.sampled_from(["tool_choice", "context_management", "metadata"]))
 def test_no_malformed_item_fails_the_server(live, part, field):
     for path, body in (

@@ -14,6 +14,8 @@ from pymoe.serve.service import Service
 _ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 _ERRORS |= {500: "api_error", 503: "overloaded_error"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+#: Three minutes. No sooner, since a client may take a `message_delta` for the end of the content.
+PINGS_FOR_A_DELTA = 36
 
 
 class Messages(Answer):
@@ -29,6 +31,7 @@ class Messages(Answer):
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
         self._blocks: list[Json] = []
         self._texts: list[str] = []  # of the block that is open, if any
+        self._pings = 0
 
     def opening(self) -> Iterator[Json]:
         usage = {"input_tokens": len(self.streams[0].prompt_tokens), "output_tokens": 0}
@@ -41,7 +44,7 @@ class Messages(Answer):
                 yield from self._open({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
             if text:
                 self._texts.append(text)
-                yield self._about("delta", delta={"type": f"{kind}_delta", kind: self._shown(kind, text)})
+                yield self._text_delta(kind, text)
         for call in event.tool_calls:
             yield from self._open({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
             yield self._about("delta", delta={"type": "input_json_delta", "partial_json": json.dumps(call.arguments)})
@@ -53,7 +56,14 @@ class Messages(Answer):
             yield {"type": "message_stop"}
 
     def keep_alive(self) -> str:
-        return self.framed({"type": "ping"})
+        """Claude Code gives up after minutes of pings alone, so now and then comes a delta that changes nothing."""
+        self._pings += 1
+        if self._pings % PINGS_FOR_A_DELTA:
+            return self.framed({"type": "ping"})
+        if self._texts:
+            return self.framed(self._text_delta(self._blocks[-1]["type"], ""))
+        delta = {"stop_reason": None, "stop_sequence": None}
+        return self.framed({"type": "message_delta", "delta": delta, "usage": {"output_tokens": 0}})
 
     def whole(self) -> Json:
         for event in self.streams[0]:
@@ -78,6 +88,9 @@ class Messages(Answer):
                 block["signature"] = signature("" if block["thinking"] else text)
                 yield self._about("delta", delta={"type": "signature_delta", "signature": block["signature"]})
             yield self._about("stop")
+
+    def _text_delta(self, kind: str, text: str) -> Json:
+        return self._about("delta", delta={"type": f"{kind}_delta", kind: self._shown(kind, text)})
 
     def _shown(self, kind: str, text: str) -> str:
         return "" if kind == "thinking" and self.body.thinking and self.body.thinking.display == "omitted" else text

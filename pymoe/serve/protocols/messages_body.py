@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, Literal
 
 from pydantic import Field
@@ -17,7 +18,6 @@ from pymoe.serve.protocols.notes import note, readable
 
 #: Claude Code opens its system prompt with this line for Anthropic's accounts. It differs between conversations.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
-_REMINDER = "<system-reminder>"
 _SIGNED = "pymoe:"
 
 
@@ -78,7 +78,10 @@ class MessagesBody(ConversationBody):
         last = {turn.role: at for at, turn in enumerate(self.messages)}
         for at, turn in enumerate(self.messages):
             if turn.clear_at == "never" or at > last.get("user", 0):
-                messages += self._messages(turn, is_answered=at < last.get("assistant", 0))
+                # Claude Code follows a question with thousands of tokens that its next conversation repeats.
+                # In front of the question, they are part of the prefix that both share.
+                place = len(messages) - (turn.role == "system" and _ends_in_reminded_question(messages))
+                messages[place:place] = self._messages(turn, is_answered=at < last.get("assistant", 0))
         for edit in edits if isinstance(edits := self.context_management.get("edits") or [], list) else [edits]:
             messages = _edited(messages, edit)
         return messages
@@ -87,6 +90,7 @@ class MessagesBody(ConversationBody):
         """A turn's results come first, as messages of their own.
 
         Reminders beside them become system messages, since a message from the user would end the model's turn.
+        Those in front of a question become a message of their own, so that the question begins a message.
         A picture from the user is refused while it waits for an answer.
         """
         parts, thoughts, calls, has_results = [], [], [], False
@@ -110,10 +114,12 @@ class MessagesBody(ConversationBody):
                     self.toolbox.remove(name)
                 case _:
                     parts.append(block)
-        is_reminder = has_results and all(
-            str(part.get("text", _REMINDER)).lstrip().startswith(_REMINDER) for part in parts
-        )
-        role = "system" if is_reminder else turn.role
+        role = turn.role
+        if has_results and all(_is_reminder(part) or "text" not in part for part in parts):
+            role = "system"
+        elif role == "user" and 0 < (count := len(list(takewhile(_is_reminder, parts)))) < len(parts):
+            yield {"role": role, "content": parts[:count]}
+            parts = parts[count:]
         if parts or thoughts or calls or role != "system":
             content = readable(parts, is_question=role == "user" and not is_answered and not has_results)
             yield {"role": role, "content": content, "reasoning_content": thoughts or None, "tool_calls": calls}
@@ -162,6 +168,18 @@ def _signed_text(signed: Any) -> str:
 
 def _blocks(content: str | list[Json]) -> list[Json]:
     return [{"text": content}] if isinstance(content, str) else content
+
+
+def _is_reminder(part: Json) -> bool:
+    return str(part.get("text")).lstrip().startswith("<system-reminder>")
+
+
+def _ends_in_reminded_question(messages: list[Json]) -> bool:
+    """Whether the last two messages are Claude Code's reminders, and the question that they came with."""
+    match messages[-2:]:
+        case [{"role": "user", "content": [first, *_]}, {"role": "user"}]:
+            return _is_reminder(first)
+    return False
 
 
 def _without_billing(part: Json) -> Json:

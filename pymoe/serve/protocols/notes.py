@@ -8,6 +8,9 @@ from typing import Any
 from pymoe.errors import InputError
 from pymoe.serve.answer import Json
 
+#: Anthropic's words. They make Claude Code drop the picture and ask again, and not send it with every later request.
+_NO_IMAGE = "Could not process image: "
+
 
 def note(kind: Any) -> str:
     return f"[Content of the type {kind!s:.40} is left out here, because this model reads only text.]"
@@ -23,7 +26,9 @@ def readable(content: Any, is_question: bool = False) -> Any:
     parts = [_text_part(part) if isinstance(part, dict) else part for part in content]
     for at in (at for at, part in enumerate(parts) if part is None and content[at] is not None):
         if is_question:
-            raise InputError(f"the message holds content of the type {content[at].get('type')!r:.40}; expected text")
+            kind = content[at].get("type")
+            opening = _NO_IMAGE if kind == "image" else ""
+            raise InputError(f"{opening}the message holds content of the type {kind!r:.40}; expected text")
         parts[at] = {"text": note(content[at].get("type"))}
     return parts
 
