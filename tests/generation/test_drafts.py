@@ -147,6 +147,27 @@ def test_repeats_follow_the_longest_match_and_grow_surer():
     assert loop.chances([1, 2, 3, 1, 2], 5) and loop.propose(None, [1, 2, 3, 1, 2], 5) == [3, 1, 2, 3, 1]
 
 
+@pytest.mark.parametrize(("old", "new"), [([7], [8]), ([7], [8, 9, 10]), ([7, 8, 9], [10])])
+def test_repeats_resume_after_an_edit_and_then_make_it_too(old, new):
+    def passage(name):
+        return [id for start in (100, 120, 140) for id in (*range(start, start + 9), *name)] + [160, 161]
+
+    drafter, copy = RepeatDrafter(), passage(new)
+    for length in range(1, 9 + len(new) + 2):
+        drafter.chances(ids := [*passage(old), 1, *copy[:length]], 16)
+    assert drafter.propose(None, ids, len(copy) - length) == copy[length:]
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=9), min_size=1, max_size=6), st.data())
+def test_repeats_propose_as_many_tokens_as_they_rate(phrases, data):
+    drafter, ids = RepeatDrafter(), []
+    for phrase in data.draw(st.lists(st.sampled_from([*phrases, [4], [5, 6]]), max_size=40)):
+        ids += phrase
+        if chances := drafter.chances(ids, 16):
+            assert chances == sorted(chances, reverse=True) and 0 <= chances[-1] <= chances[0] <= 1
+            assert len(draft := drafter.propose(None, ids, 16)) == 16 and set(draft) <= set(ids)
+
+
 @pytest.mark.parametrize(("exponent", "lengths"), [(0.2, range(4, 9)), (0.6, [1, 2]), (0.9, [0])])
 def test_the_length_follows_what_steps_cost(exponent, lengths):
     costs, random = StepCosts(), np.random.default_rng(0)

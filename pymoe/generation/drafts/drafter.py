@@ -6,22 +6,24 @@ import numpy as np
 
 from pymoe.engine.cache import Context
 
-#: Old evidence counts this much less with each token.
-_MEMORY = 0.97
-_PRIOR_TRIALS = 3
+#: Old evidence counts this much less after a step that adds to it, and after one that does not. Trying a drafter again
+#: costs half a step, so one that has failed waits some hundreds of tokens.
+_MEMORY, _IDLE_MEMORY = 0.97, 0.997
 
 
 class Rate:
     """How often guesses have been right of late. Without evidence it returns to the prior, and so gets tried again."""
 
-    def __init__(self, prior: float) -> None:
-        self._prior, self._hits, self._trials = prior, 0.0, 0.0
+    def __init__(self, prior: float, weight: int = 3) -> None:
+        """The `prior` counts as much as `weight` trials."""
+        self._prior, self._weight, self._hits, self._trials = prior, weight, 0.0, 0.0
 
     def __float__(self) -> float:
-        return (self._hits + _PRIOR_TRIALS * self._prior) / (self._trials + _PRIOR_TRIALS)
+        return (self._hits + self._weight * self._prior) / (self._trials + self._weight)
 
     def record(self, hits: int, trials: int) -> None:
-        self._hits, self._trials = _MEMORY * self._hits + hits, _MEMORY * self._trials + trials
+        kept = _MEMORY if trials else _IDLE_MEMORY
+        self._hits, self._trials = kept * self._hits + hits, kept * self._trials + trials
 
 
 class Drafter(ABC):

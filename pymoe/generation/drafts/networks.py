@@ -3,7 +3,8 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
@@ -36,15 +37,16 @@ class NetworkDrafter(Drafter):
     """Proposes its likeliest tokens, among the model's first `vocabulary`."""
 
     def __init__(self, vocabulary: int) -> None:
-        self._vocabulary, self._rate = vocabulary, Rate(0.7)
+        self._vocabulary, self._rate = vocabulary, Rate(0.8, 6)
         self._start = 0
         self._draft: list[int] = []
 
     def chances(self, ids: list[int], most: int) -> list[float]:
-        hits = shared_length(np.array(self._draft), np.array(ids[self._start : self._start + len(self._draft)]))
+        hits = sum(takewhile(bool, map(eq, self._draft, ids[self._start : self._start + len(self._draft)])))
         self._rate.record(hits, min(hits + 1, len(self._draft)))
         self._draft = []
-        return [float(self._rate) ** length for length in range(1, most + 1)]
+        rate = float(self._rate)
+        return [rate**length for length in range(1, most + 1)]
 
     def propose(self, context: Context, ids: list[int], count: int) -> list[int]:
         start, is_typical = time.perf_counter(), 0 < len(ids) - self._start <= TENTATIVE + 1

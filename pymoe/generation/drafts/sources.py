@@ -105,7 +105,7 @@ class DraftSources:
             runner = Runner(logits, CacheLayout(graph, *own.storage.layout.types), engine.store)
             if graph.names["input"].size != own.drafting_width:
                 raise ModelError(f"{file.path} is the draft head of a model of another width")
-            blocks = range(config_of(metadata, tensors).block_count)
+            blocks = range(max(graph.mixtures, default=0) + 1)
             schedule = Schedule([graph.mixtures[n].count if n in graph.mixtures else 0 for n in blocks])
             is_shared = logits.op.matrices[0].name == own.head.matrix.name
             networks.append(Network(runner, schedule, own.head if is_shared else runner.head))
