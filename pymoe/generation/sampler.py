@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import random
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 
 from pymoe.errors import InputError, ModelError
 from pymoe.generation.penalties import Counts, Repeats
+from pymoe.kernels._runtime import MOST_LEADERS, leaders
 from pymoe.kernels.selection import largest
 
 _NOT_NUMBERS = "the model gave logits that are not numbers; its file may be damaged"
@@ -186,6 +189,8 @@ class Sampler:
 
     def _draw(self, scores: np.ndarray, best: float) -> int:
         s = self.sampling
+        if 0 < s.top_k <= MOST_LEADERS:
+            return self._draw_among(leaders(np.ascontiguousarray(scores), s.top_k), best)
         ids = largest(scores, s.top_k) if 0 < s.top_k < scores.size else None
         gaps = (scores if ids is None else scores[ids]) - np.float32(best)
         if s.top_p < 1 or s.min_p > 0:
@@ -195,6 +200,21 @@ class Sampler:
             gaps *= np.float32(1 / max(s.temperature, 1 / _HUGE))
         index = _quantile_index(np.exp(gaps, out=gaps), self._random.random())
         return int(index if ids is None else ids[index])
+
+    def _draw_among(self, candidates: list[tuple[int, float]], best: float) -> int:
+        """The same for a few (token, score), best first. After a step, NumPy's code is in no cache and costs more."""
+        s, kept = self.sampling, []
+        chances = [math.exp(score - best) for _, score in candidates]
+        room = s.top_p * sum(chances) if s.top_p < 1 else math.inf
+        for (token, score), chance in zip(candidates, chances, strict=True):
+            if chance < s.min_p:
+                break
+            kept.append((token, math.exp((score - best) / s.temperature)))
+            if (room := room - chance) <= 0:
+                break
+        kept.sort()
+        mass = list(accumulate(weight for _, weight in kept))
+        return kept[bisect_right(mass, self._random.random() * mass[-1], hi=len(kept) - 1)][0]
 
 
 def log_odds(logits: np.ndarray, token: int, alternatives: int) -> tuple[float, list[tuple[int, float]]]:
