@@ -132,9 +132,11 @@ def gemma4(layers: int = 30, experts: str | None = None, is_assistant: bool = Fa
     return "gemma4-assistant", keys | {"nextn_predict_layers": layers, "embedding_length_out": 2816}, tensors
 
 
-def qwen3next(layers: int = 48, experts: str | None = None) -> tuple[str, Keys, Tensors]:
+def qwen3next(
+    layers: int = 48, experts: str | None = None, count: int = 512, used: int = 10, vocabulary: int = 151936
+) -> tuple[str, Keys, Tensors]:
     """Qwen3-Next-80B-A3B in Q4_K_M."""
-    width, inner, count, vocabulary = 2048, 512, 512, 151936
+    width, inner = 2048, 512
     tensors = {"token_embd": matrix("Q4_K", vocabulary, width, gain=50), "output": matrix("Q6_K", vocabulary, width)}
     for layer in range(layers):
         own = dict.fromkeys(("attn_norm", "post_attention_norm"), vector(width))
@@ -149,10 +151,24 @@ def qwen3next(layers: int = 48, experts: str | None = None) -> tuple[str, Keys, 
             own |= {"attn_q": matrix("Q4_K", 8192, width), "attn_k": matrix("Q4_K", 512, width)}
             own |= {"attn_v": matrix("Q6_K", 512, width), "attn_output": matrix("Q4_K", width, 4096, gain=BRANCH)}
         tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in own.items()}
-    keys = _keys(layers, width, dense=5120, heads=16, head=256) | _expert_keys(inner, count, 10)
+    keys = _keys(layers, width, dense=5120, heads=16, head=256) | _expert_keys(inner, count, used)
     state = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
     keys |= {"attention.head_count_kv": 2, "rope.dimension_count": 64, "expert_shared_feed_forward_length": inner}
     return "qwen3next", keys | {f"ssm.{key}": value for key, value in state.items()}, tensors
+
+
+def qwen35(layers: int = 40, experts: str | None = None) -> tuple[str, Keys, Tensors]:
+    """Qwen3.5-35B-A3B in Q4_K_M, with its draft head: one more block of the kind that attends."""
+    _, keys, tensors = qwen3next(max(layers, 4), experts, count=256, used=8, vocabulary=248320)
+    head = {name.removeprefix("blk.3."): tensor for name, tensor in tensors.items() if name.startswith("blk.3.")}
+    head |= {f"nextn.{name}": vector(2048) for name in ("enorm", "hnorm", "shared_head_norm")}
+    head["nextn.eh_proj"] = matrix("Q8_0", 2048, 4096)
+    for name in [name for name in tensors if name.endswith("ssm_ba")]:
+        del tensors[name]
+        tensors |= {name.removesuffix("ba") + part: matrix("Q4_K", 32, 2048) for part in ("alpha", "beta")}
+    tensors |= {f"blk.{keys['block_count']}.{name}": tensor for name, tensor in head.items()}
+    keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
+    return "qwen35moe", keys | {"rope.dimension_sections": [11, 11, 10, 0]}, tensors
 
 
 def qwen4(layers: int = 40, experts: str | None = None) -> tuple[str, Keys, Tensors]:
@@ -242,6 +258,7 @@ SEEDS = np.random.SeedSequence(0)
 MODELS = {
     "qwen3-30b": qwen3,
     "qwen3-next": qwen3next,
+    "qwen3.5-35b": qwen35,
     "qwen4-35b": qwen4,
     "glm-5": glm5,
     "gemma4-26b": gemma4,
