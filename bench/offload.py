@@ -1,4 +1,4 @@
-"""Figures for a memory budget: `python bench/offload.py speed|quality MODEL --budget 1500M`.
+"""Figures for a memory budget: `python -m bench.offload speed|quality MODEL --budget 1500M`.
 
 `speed` drops the file from the page cache before each run, so give it a copy that nothing else is using. Run it under
 a memory cap: without one, the page cache keeps every expert that it has read.
@@ -11,49 +11,17 @@ import os
 import random
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import pymoe
-from pymoe import system
 from pymoe.engine.engine import Engine
-from pymoe.engine.step import ExpertPlacement, Work
-from pymoe.files.model_file import ModelFile
-from pymoe.graph.values import Graph
 from pymoe.placement.disk.division import Footprint
 from pymoe.placement.disk.forecast import disk_speed
-from pymoe.placement.disk.streaming import READERS
 
-MADV_RANDOM, MADV_WILLNEED = 1, 3
-WAYS = ("own cache", "page cache with advice", "page cache alone")
-
-
-class AdvisedPages(ExpertPlacement):
-    """The rival design: the file stays mapped, and a layer's picks are asked for all at once."""
-
-    pauses = True
-
-    def __init__(self, file: ModelFile, graph: Graph) -> None:
-        self.mixtures, self.threads = graph.mixtures.values(), ThreadPoolExecutor(READERS)
-        for matrix in (matrix for mixture in self.mixtures for matrix in mixture.matrices):
-            for view in matrix.slices:
-                system._advise(view, MADV_RANDOM)
-
-    def run(self, work: Work) -> None:
-        stage = 0
-        for mixture in self.mixtures:
-            work.program.run(work.step, stage, stage := work.program.stage_of[mixture.glu])
-            counts, ids, _ = (part[work.rows(mixture.glu)] for part in work.program.routing(mixture.route, work.tokens))
-            picked = np.unique(ids[np.arange(ids.shape[1]) < counts[:, None]])
-            list(self.threads.map(self.fetch, [m.slices[expert] for expert in picked for m in mixture.matrices]))
-        work.program.run(work.step, stage)
-
-    @staticmethod
-    def fetch(view: np.ndarray) -> None:
-        system._advise(view, MADV_WILLNEED)
-        system.prefault(view)
+WAYS = ("budget", "page cache")
 
 
 def evict(path: Path) -> None:
@@ -66,10 +34,7 @@ def disk_bytes() -> int:
 
 
 def time_one(way: str, args: argparse.Namespace) -> str:
-    if way == "page cache with advice":
-        model = pymoe.Model(Engine(args.model, args.threads, placement=AdvisedPages))
-    else:
-        model = pymoe.load(args.model, threads=args.threads, memory_budget=args.budget if way == WAYS[0] else "off")
+    model = pymoe.load(args.model, threads=args.threads, memory_budget=args.budget if way == WAYS[0] else "off")
     ids, digest, cells = random.Random(0).choices(range(model.vocab_size), k=args.n + args.p), hashlib.sha256(), [way]
     model.session().eval(ids[:1])
     for steps in ([[token] for token in ids[: args.n]], [ids[args.n :]]):
@@ -87,7 +52,7 @@ def time_one(way: str, args: argparse.Namespace) -> str:
 
 def speed(args: argparse.Namespace) -> None:
     engine = Engine(args.model)
-    print(f"disk: {disk_speed(engine.file, Footprint(engine.file, engine.graph), 1 << 30) / 1e9:.2f} GB/s")
+    print(f"disk: {disk_speed(Footprint(engine.file, engine.graph), 1 << 30) / 1e9:.2f} GB/s")
     del engine
     for way in args.ways * args.rounds:
         evict(args.model)

@@ -62,7 +62,6 @@ class Engine:
         refuse_unread(self.overrides, stored.typed, built_from.asked | self.metadata.asked)
 
         self.store = store or Store(workers(threads))
-        self.placement = self.store
         self.runner = Runner(logits, CacheLayout(self.graph, *cache_types), self.store)
         if not store:
             # Whoever still runs steps holds the runner, so nothing is taken from under them.

@@ -17,15 +17,11 @@ from pymoe.graph.stages import plan_stages
 from pymoe.graph.values import WIDE_KINDS, Op, Value
 from pymoe.kernels import _runtime
 from pymoe.kernels._kernels import Kernels
-from pymoe.kernels._runtime import Kind
+from pymoe.kernels._runtime import Kind, address
 from pymoe.system import reserve
 
 _ABSENT = ("constant", 0, 0, 0)
 _GROUP = 32
-
-
-def address(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.ctypes.data
 
 
 class Run(NamedTuple):
@@ -188,7 +184,7 @@ class Program:
             self._compiled[op].place(operands, self._place_of(self.output.graph.whole(op)), self._workspaces[op])
         stages = [[self._compiled[op] for op in stage] for stage in self.stages]
         memory = address(self.arena), address(self.rooms), self._room_bytes, self._local_bytes
-        self._program = _runtime.Program(self._kernels, stages, *memory, self.workers.count)
+        self._program = _runtime.Program(self._kernels, stages, *memory, self.workers.count, len(self.workers.nodes))
 
     def _follow_store(self) -> None:
         """Move to the matrices that have been packed since the last run."""
@@ -197,7 +193,7 @@ class Program:
             now = {op: self._store.held(op) for op in self._held}
             changed = [op for op, held in now.items() if held != self._held[op] and op in self.stage_of]
             self._held = now
-            self._compiled |= {op: self._compile(op) for op in changed}
+            self._compiled |= {op: self._compile(op) for op in changed}  # a layout needs no more room than another
             if changed:
                 self._link(changed)
 

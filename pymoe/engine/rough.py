@@ -12,16 +12,17 @@ import numpy as np
 
 from pymoe.crew import Crew
 from pymoe.engine.product import Product
-from pymoe.engine.store import Store
+from pymoe.engine.store import Held, Store
 from pymoe.engine.threads import Workers
 from pymoe.files.formats import format_named
 from pymoe.graph.functions import matmul
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
 from pymoe.kernels import _quantize
+from pymoe.kernels._kernels import PACKED, PANEL_ROWS
+from pymoe.kernels._runtime import address, leaders
 from pymoe.kernels.isa import dequantize
 from pymoe.kernels.quantize import quantize
-from pymoe.kernels.selection import largest
 from pymoe.system import reserve
 
 #: Rows are ranked by their estimate plus this many standard deviations of their own error.
@@ -48,7 +49,15 @@ class RoughCopy:
         self._pairs = reserve(matrix.rows * _PAIRS.row_bytes(self._padded)).reshape(1, matrix.rows, -1)
         self._side = np.empty((1, matrix.rows, _BYTES.row_bytes(_SIDE_COLUMNS)), np.uint8)
         rest, along = Graph().input(self._padded + _SIDE_COLUMNS).split(self._padded, _SIDE_COLUMNS)
-        scores = matmul(Matrix("rough", _PAIRS, self._pairs), rest) + matmul(Matrix("side", _BYTES, self._side), along)
+        pairs = Matrix("rough", _PAIRS, self._pairs)
+        scores = matmul(pairs, rest) + matmul(Matrix("side", _BYTES, self._side), along)
+        # Where the CPU has a packed layout, only that is written, and `_pairs` takes no memory.
+        self._stride = self._store.kernels.packed_bytes(_PAIRS.id, PANEL_ROWS, self._padded) // PANEL_ROWS
+        self._packed = reserve((matrix.rows + PANEL_ROWS) * self._stride)
+        if self._stride:
+            self._store.put(
+                pairs, Held(np.array([[address(self._packed)]], np.uintp), _PAIRS.id + PACKED, self._stride)
+            )
         self._estimate = Product(scores, self._store, capacity=1)
         self._candidates = np.zeros((1, _CANDIDATES, matrix.slices[0].shape[1]), np.uint8)
         self._rescore = Product.of(Matrix("candidates", matrix.format, self._candidates), self._store, capacity=1)
@@ -70,10 +79,10 @@ class RoughCopy:
         inputs[0, : len(rest)], inputs[0, self._padded : -2] = rest, along * self._strengths
         # The format's levels are -1 to 2, and the copy's half a step lower.
         inputs[0, -2:] = -rest.sum() / 2, _MARGIN * np.sqrt(np.square(rest).sum())
-        if not len(ids := largest(self._estimate(inputs)[0, :vocabulary], _CANDIDATES)):
+        if not (ids := [id for id, _ in leaders(self._estimate(inputs)[0, :vocabulary], _CANDIDATES)]):
             return 0  # the state is not numbers
         self._candidates[0, : len(ids)] = self._matrix.slices[0][ids]
-        return int(ids[self._rescore(state)[0, : len(ids)].argmax()])
+        return ids[self._rescore(state)[0, : len(ids)].argmax()]
 
     @np.errstate(all="ignore")
     def _encode(self, start: int, stop: int, crew: Crew) -> None:
@@ -87,8 +96,11 @@ class RoughCopy:
         def encode(first: int) -> None:
             rows = slice(first, first + _TASK_ROWS)
             values, out = dequantize(part.slices[0][rows], part.format), self._pairs[0, start:stop][rows]
-            some = np.ascontiguousarray(amounts[rows])
+            some, out = np.ascontiguousarray(amounts[rows]), np.empty_like(out) if self._stride else out
             side[rows, -2:] = _quantize.encode_roughly(values, 1 / self._spread, removed, some, out)
+            if self._stride:
+                target = address(self._packed[(start + first) * self._stride :])
+                self._store.kernels.pack(_PAIRS.id, address(out), out.shape[1], len(out), self._padded, target)
 
         crew.run([partial(encode, first) for first in range(0, part.rows, _TASK_ROWS)])
         self._side[0, start:stop] = quantize(side, _BYTES, threads=1)

@@ -74,7 +74,7 @@ class Runner:
         self._fixed = {layer: m.fixed for layer, m in self.graph.mixtures.items() if m.fixed is not None}
         self._position_work = max(map(growth, self.graph.ops))
         self._programs: dict[tuple[object, ...], Program] = {}
-        self._guard = Guard()
+        self._memory, self._guard = np.empty(0, np.uint8), Guard()
 
     @cached_property
     def head(self) -> OutputHead:
@@ -157,6 +157,7 @@ class Runner:
                 layout=self.storage.layout,
                 kept=kept,
                 store=self.store,
+                arena=self._arena,
             )
             if len(self._programs) == _CACHED_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
@@ -172,6 +173,12 @@ class Runner:
             return self.batch_tokens
         most = STAGE_WORK * self.workers.count / max(self._position_work * position, 1)
         return int(min(self.batch_tokens, max(most, WHOLE_TOKENS)))
+
+    def _arena(self, size: int) -> np.ndarray:
+        """Programs take turns, so they share their working memory."""
+        if size > len(self._memory):
+            self._memory = system.reserve(size + size // 2)
+        return self._memory[:size]
 
     def _room_for_logits(self, pieces: Sequence[Piece]) -> np.ndarray:
         return np.empty((sum(piece.wanted for piece in pieces), self.vocab_size), np.float32)

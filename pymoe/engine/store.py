@@ -113,10 +113,6 @@ class Store:
         """Whether any matrix is packed by now."""
         return any(held.type != key.type for (key, _), held in self._held.copy().items())
 
-    @property
-    def copies(self) -> bool:
-        return self.is_packed
-
     def put(self, matrix: Matrix, held: Held, is_table: bool = False) -> None:
         """Programs move to it with their next run. An embedding table is held apart from a head of the same bytes."""
         self._held[matrix.key, is_table] = held

@@ -2,12 +2,13 @@
 
 import os
 import threading
+from functools import cached_property
 from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from pymoe.errors import InputError
 from pymoe.kernels import _runtime
-from pymoe.system import cpu_limit, default_threads, spread_threads
+from pymoe.system import cpu_limit, default_threads, home_nodes, spread_threads
 
 MAX_THREADS = 1024
 
@@ -43,12 +44,17 @@ class Workers:
         self._pool: _runtime.Pool | None = None
         self._guard = Guard()
 
+    @cached_property
+    def nodes(self) -> list[int | None]:
+        """The NUMA nodes that each have an equal part of the threads, and of every product's rows; or else [None]."""
+        return [*home_nodes(self.count)] or [None]
+
     def run(
         self, program: _runtime.Program, step: _runtime.Step, start: int, stop: int, keep_sums: bool
     ) -> tuple[int, int | None]:
         with self._guard.lock:
             if self._pool is None:
-                self._pool = _runtime.Pool(self.count, cpu_limit())
+                self._pool = _runtime.Pool(self.count, cpu_limit(), len(self.nodes))
                 spread_threads(self._pool.handles())
             return program.run(self._pool, step, start, stop, keep_sums)
 

@@ -31,7 +31,6 @@ class Matrix:
     bias: np.ndarray | None = field(default=None, repr=False)
     #: The slices that another rank computes. They stand in the list only to keep the others' numbers.
     absent: frozenset[int] = frozenset()
-    woven: bool = False
 
     @property
     def count(self) -> int:

@@ -1,10 +1,9 @@
 """From numbers to a stored format."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pymoe.crew import Crew
 from pymoe.errors import InputError
 from pymoe.files.formats import FORMATS, Format, format_named
 from pymoe.kernels import _quantize
@@ -43,7 +42,7 @@ def quantize(values: ArrayLike, type: int | str | Format, threads: int | None = 
         for start in starts:
             encode(start)
     else:
-        with ThreadPoolExecutor(threads or default_threads()) as workers:
+        with Crew(threads or default_threads()) as workers:
             list(workers.map(encode, starts))
     return out
 

@@ -7,15 +7,14 @@ import numpy as np
 
 from pymoe import system
 from pymoe.crew import Crew
+from pymoe.engine.fetching import choose_fetching
 from pymoe.engine.store import Held, Store
 from pymoe.graph.allocation import whole_lines
 from pymoe.graph.matrix import Matrix
-from pymoe.kernels import _kernels
-from pymoe.kernels._kernels import Kernels
+from pymoe.kernels._kernels import PACKED, PANEL_ROWS, Kernels
 from pymoe.placement.disk.fetching import READERS
 from pymoe.placement.weights import Files, stored_bytes
 
-PANEL_ROWS = 32
 #: One thread copies this much in about 2 ms, which is as long as a step may have to wait for its turn.
 _TASK_BYTES = 4 << 20
 
@@ -25,8 +24,6 @@ _Part = tuple[np.ndarray, np.ndarray]
 
 def packed_bytes(matrix: Matrix, kernels: Kernels) -> int:
     """0 where this CPU has no packed layout for the matrix's format."""
-    if not hasattr(kernels, "pack"):
-        return 0
     return (matrix.count - len(matrix.absent)) * kernels.packed_bytes(matrix.format.id, matrix.rows, matrix.columns)
 
 
@@ -42,7 +39,8 @@ class Copier:
         sizes = {m: packed_bytes(m, store.kernels) if is_packed else stored_bytes(m) for m, is_packed in plan.items()}
         #: What the copies that are yet to be made will take.
         self.bytes_left, self._sizes = sum(sizes.values()), sizes
-        self._nodes: list[int | None] = [*system.home_nodes(store.workers.count)] or [None]
+        self._nodes = store.workers.nodes
+        self._packed_memory: list[np.ndarray] = []
         self._free: dict[int | None, np.ndarray] = {}
 
     def copy_all(self) -> None:
@@ -50,7 +48,7 @@ class Copier:
             pass
 
     def rounds(self) -> Iterator[None]:
-        """Yields after each task for every thread."""
+        """Yields after each task for every thread. In the end it finds the quickest way to read what it has packed."""
         threads = READERS if self._files else min(self._store.workers.count, system.cpu_limit())
         crew = Crew(threads - 1, "pymoe-copier")
         for matrix, is_packed in self._plan.items():
@@ -65,6 +63,7 @@ class Copier:
             for index in () if self._files else matrix.present:
                 system.let_go(matrix.slices[index])  # steps may have touched the pages again
             yield
+        choose_fetching(self._packed_memory, self._store.kernels, self._store.workers)
 
     def _plain(self, matrix: Matrix) -> tuple[Held, list[_Part]]:
         addresses, width, parts = np.zeros((1, matrix.count), np.uintp), matrix.slices[0].shape[1], []
@@ -84,7 +83,8 @@ class Copier:
             for index, target in zip(matrix.present, memory, strict=True):
                 addresses[home, index] = target.ctypes.data
                 parts += _cut(matrix.slices[index][first * PANEL_ROWS : stop * PANEL_ROWS], target, panel_bytes)
-        return Held(addresses, matrix.format.id + _kernels.PACKED, panel_bytes // PANEL_ROWS, kept), parts
+        self._packed_memory += kept
+        return Held(addresses, matrix.format.id + PACKED, panel_bytes // PANEL_ROWS, kept), parts
 
     def _take(self, node: int | None, count: int, size: int) -> np.ndarray:
         """[count, size] on a node, or on all by turns. It is cut from one stretch, so that huge pages serve it all."""

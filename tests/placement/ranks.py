@@ -86,7 +86,7 @@ def follow_and_forget(follower, follow=Follower.follow):
 
 def run_all(folder, block):
     """Experts of these models are one block of 32. With smaller blocks they are cut, as at full size."""
-    shares._PANEL_ROWS, Follower.follow, found = block, follow_and_forget, {}
+    shares.PANEL_ROWS, Follower.follow, found = block, follow_and_forget, {}
     for name, path, job in jobs(folder):
         with pymoe.load(path, threads=1, distributed=True) as model:
             found |= {f"{name}/{key}": value for key, value in job(model).items()}

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from pymoe import system
 from pymoe.crew import Crew
@@ -28,10 +27,8 @@ def disk_bytes(footprint: Footprint, division: Division, schedule: Sequence[int]
     return sum(count * layer.expert_bytes * missing[slot_bytes(layer)] for layer, count in running)
 
 
-def disk_speed(footprint: Any, sample_bytes: Any = _SAMPLE_BYTES) -> float:
+def disk_speed(footprint: Footprint, sample_bytes: int = _SAMPLE_BYTES) -> float:
     """Bytes a second, in reading experts at random as a budget does."""
-    if isinstance(sample_bytes, Footprint):
-        footprint, sample_bytes = sample_bytes, _SAMPLE_BYTES
     matrices = [matrix for layer in footprint.layers for matrix in layer.matrices]
     count = min(sample_bytes // max(matrix.slice_bytes for matrix in matrices) + 1, _MOST_REQUESTS)
     views = (matrix.slices[random.randrange(matrix.count)] for matrix in random.choices(matrices, k=count))

@@ -13,9 +13,7 @@ import numpy as np
 
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph, Mixture, Value
-
-#: The kernels take this many rows at a time.
-_PANEL_ROWS = 32
+from pymoe.kernels._kernels import PANEL_ROWS
 
 #: By expert, the first of the hidden values that a rank computes. Experts that it has no part of are left out.
 Starts = Mapping[int, int]
@@ -54,7 +52,7 @@ def keep_share(logits: Value, rank: int, ranks: int) -> set[Matrix]:
 def _keep_experts(graph: Graph, mixture: Mixture, rank: int, ranks: int) -> None:
     glu, down = mixture.glu, mixture.down
     whole_glu, (whole_down,) = glu.matrices, down.matrices
-    block = whole_down.format.block if whole_down.quantized else math.gcd(glu.width, _PANEL_ROWS)
+    block = whole_down.format.block if whole_down.quantized else math.gcd(glu.width, PANEL_ROWS)
     parts = portions(glu.width, block, mixture.experts, rank, ranks, mixture.layer * mixture.experts)
     pairs = [(glu, down)]
     if len(parts) == 2:  # all slices of a matrix have one shape, so the odd blocks need ops of their own
