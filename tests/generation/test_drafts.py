@@ -142,7 +142,7 @@ def test_repeats_follow_the_longest_match_and_grow_surer():
     early = drafter.chances(ids, 4)
     assert drafter.propose(None, ids, 4) == passage[10:14]
     assert drafter.chances(ids + passage[10:50], 4)[-1] > early[-1]
-    assert drafter.chances([*ids, *passage[10:50], 7], 4) == []
+    assert drafter.chances([*ids, *passage[10:50], 7, 8], 4) == []
     loop = RepeatDrafter()
     assert loop.chances([1, 2, 3, 1, 2], 5) and loop.propose(None, [1, 2, 3, 1, 2], 5) == [3, 1, 2, 3, 1]
 

@@ -81,8 +81,8 @@ class RepeatDrafter(Drafter):
                 self._resume(ids, end, self._break)
             if self._source >= end:  # edits that shorten a copy have let it catch up with itself
                 self._start(0, 0)
-            for run in _RUNS:
-                key = hash(tuple(ids[max(end - run, 0) : end]))
+            for run in (run for run in _RUNS if run <= end):
+                key = hash(tuple(ids[end - run : end]))
                 source, self._index[key] = self._index.get(key, 0), end
                 least = max(self._matched, _RESUMED_WORTH * self._is_resumed)
                 if source and self._matched < _LONGEST and (matched := _match(ids, source, end)) > least:
