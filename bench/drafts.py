@@ -1,9 +1,10 @@
 """What a step of several tokens costs, and what a draft head would gain at given acceptance rates.
 
     python -m bench.drafts granite.gguf
-    python -m bench.drafts gemma4.gguf -md assistant.gguf --acceptance 0.6 0.8
+    python -m bench.drafts qwen3.5.gguf --acceptance 0.3 0.8
 
 The second is a simulation: the head runs, but its guesses are replaced by the reply's own tokens, some of them spoilt.
+`pymoe bench --draft off,auto` times drafts from the context, on real replies.
 """
 
 import argparse
@@ -20,10 +21,10 @@ from pymoe.quality.calibration import built_in_text
 
 
 def step_costs(model: pymoe.Model) -> None:
-    runner, ids, seconds = model._engine().runner, model.tokenize(built_in_text())[:1000], defaultdict(list)
+    runner, ids, seconds = model.engine.runner, model.tokenize(built_in_text())[:1000], defaultdict(list)
     context = runner.context(model.schedule)
     runner.evaluate(context, ids[:100])
-    for count in [1, 2, 4, 8, 16] * 20:
+    for count in [1, 2, 3, 4, 8, 16] * 20:
         start = time.perf_counter()
         runner.step([Piece(context, ids[len(context) :][:count], count, tentative=count - 1)])
         seconds[count].append(time.perf_counter() - start)
@@ -34,7 +35,6 @@ def step_costs(model: pymoe.Model) -> None:
 
 def simulate(model: pymoe.Model, rates: list[float], tokens: int, rounds: int) -> None:
     prompt, options = list(range(300, 332)), {"seed": 0, "temperature": 50, "ignore_eos": True}
-    model.generate(prompt, 130, **options)  # by then, two-pass heads have their copies
     propose, coin, gains = NetworkDrafter.propose, random.Random(0), defaultdict(list)
     for rate in rates * rounds:
         plain = model.generate(prompt, tokens, draft="off", **options)
@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("-r", "--rounds", type=int, default=3)
     args = parser.parse_args()
     model = pymoe.load(args.model, draft_model=args.model_draft)
+    model.engine.store.wait_until_loaded()
     if args.acceptance:
         simulate(model, args.acceptance, args.tokens, args.rounds)
     else:

@@ -1,31 +1,26 @@
-"""The two-pass head against the whole one: its time, and how far it moves the choice of token.
+"""The rough copy of the output matrix: what a draft's guess saves by it, and what running ahead on it could.
 
-python -m bench.head granite.gguf prose.txt code.py other-languages.txt --positions 20000
+    python -m bench.head model.gguf prose.txt code.py --positions 2000
+
+To run ahead, greedy decoding would take the copy's token, check several states in one pass over the real matrix, and
+take back the steps after a miss. Its gain here is worked out from the measured times and the share of misses.
 """
 
 import argparse
+import statistics
 import time
 from collections import defaultdict
+from unittest.mock import patch
 
 import numpy as np
 
 import pymoe
-from pymoe.engine.head import OutputHead
+from pymoe.engine import head as heads
+from pymoe.engine.step import Piece
 from pymoe.files.text import read_text
-from pymoe.generation.sampler import Sampling
-from pymoe.kernels.selection import largest
 
 CHUNK = 512
-
-
-def distribution(logits: np.ndarray, s: Sampling) -> np.ndarray:
-    ids = largest(logits, s.top_k)
-    ids = ids[np.argsort(-logits[ids], kind="stable")]
-    weights = np.exp(logits[ids] - logits[ids[0]], dtype=np.float64)
-    kept = (np.cumsum(weights) - weights < s.top_p * weights.sum()) & (weights >= s.min_p)
-    chances = np.zeros(len(logits))
-    chances[ids[kept]] = weights[kept] ** (1 / s.temperature)
-    return chances / chances.sum()
+BATCHES = 1, 4, 8, 16
 
 
 def main() -> None:
@@ -34,28 +29,36 @@ def main() -> None:
     parser.add_argument("texts", nargs="+")
     parser.add_argument("--positions", type=int, default=2000)
     args = parser.parse_args()
-    model, sampling = pymoe.load(args.model), Sampling()
-    head = OutputHead.of(model._engine().runner, is_exact=False)
-    head.has_two_passes, start = True, time.perf_counter()
-    while not head.rough_copy():
-        pass
+    model = pymoe.load(args.model, draft="off")
+    model.engine.store.wait_until_loaded()
+    runner, start = model.engine.runner, time.perf_counter()
+    head, context, seconds = runner.head, runner.context(model.schedule), defaultdict(list)
+    with patch.object(heads, "LEAST_BYTES", 0):
+        list(head.prepare_guesses())
     print(f"building the copy: {time.perf_counter() - start:.2f} s")
-    each, misses, shifts, seconds = -(-args.positions // len(args.texts)), 0, [], defaultdict(list)
+
+    each, missed = -(-args.positions // len(args.texts)), list[bool]()
     for ids in (model.tokenize(read_text(path)[: 20 * each])[:each] for path in args.texts):
         for chunk in (ids[at : at + CHUNK] for at in range(0, len(ids), CHUNK)):
             states = model.tap(chunk, "output_norm")["output_norm"]
-            together, sampled = head.logits(states), head.logits(states)
-            for index, whole in enumerate(together.whole):
-                misses += together.row(index).argmax() != whole.argmax()
-                row = sampled.row(index, sampling.top_k)
-                shifts.append(np.abs(distribution(row, sampling) - distribution(whole, sampling)).sum() / 2)
-            for state in states[::16, None]:
-                for name, best in ("whole", model.vocab_size), ("greedy", 1), ("sampled", sampling.top_k):
-                    start = time.perf_counter()
-                    head.logits(state).row(0, best)
-                    seconds[name].append(time.perf_counter() - start)
-    print(f"{len(shifts)} positions: {misses} other greedy tokens; mean total variation {np.mean(shifts):.1e}")
-    print("mean ms:", ", ".join(f"{name} {1e3 * np.mean(times):.2f}" for name, times in seconds.items()))
+            for state, best in zip(states, head(states).argmax(1), strict=True):
+                missed.append(head.guess(state[None], model.vocab_size) != best)
+    for token in np.resize(ids, 16).tolist():
+        for name in "guess", *BATCHES:  # each after the layers, which push the head out of the caches
+            start = time.perf_counter()
+            state = runner.states([Piece(context, [token])]).final
+            seconds["layers"].append((middle := time.perf_counter()) - start)
+            _ = head(state.repeat(name, axis=0)) if isinstance(name, int) else head.guess(state, model.vocab_size)
+            seconds[name].append(time.perf_counter() - middle)
+
+    typical, misses = {name: statistics.median(times) for name, times in seconds.items()}, np.mean(missed)
+    print(f"the copy misses the best token at {sum(missed)} of {len(missed)} positions")
+    print(f"median ms: the layers {1e3 * typical['layers']:.2f}, a guess {1e3 * typical['guess']:.2f}")
+    for batch in BATCHES:
+        kept = sum((1 - misses) ** place for place in range(batch))
+        ahead = batch * (typical["layers"] + typical["guess"]) + typical[batch]
+        gain = kept * (typical["layers"] + typical[1]) / ahead
+        print(f"the real matrix for {batch}: {1e3 * typical[batch]:.2f} ms; running ahead: {gain:.2f} times as fast")
 
 
 if __name__ == "__main__":

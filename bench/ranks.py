@@ -1,25 +1,19 @@
-"""Figures for shared experts: `mpiexec -n 2 python bench/ranks.py MODEL`.
+"""Figures for shared experts: `mpiexec -n 2 python -m bench.ranks MODEL`.
 
 The time of one exchange, what each rank holds, the speed of one thread a rank in turns with one thread alone, and an
 estimate for Beam.
 """
 
 import argparse
-import resource
 import statistics
 import time
 
 import numpy as np
-from mpi4py import MPI
 
+import pymoe
 from pymoe.benchmark.plan import Case
 from pymoe.benchmark.timing import Stopwatch
-from pymoe.engine.engine import Engine
-from pymoe.engine.runner import Runner
-from pymoe.placement.mapped import MappedExperts
-from pymoe.placement.mpi.follower import Follower
 from pymoe.placement.mpi.group import Group
-from pymoe.placement.mpi.leader import Leader
 from pymoe.placement.mpi.shares import portions
 
 DECODE, PREFILL = (
@@ -62,13 +56,6 @@ def beam(machines: int, exchange: float, args: argparse.Namespace) -> str:
     )
 
 
-def holding(group: Group, runner: Runner) -> str:
-    matrices = [matrix for op in runner.graph.ops if op.routing for matrix in op.matrices]
-    held = sum(np.count_nonzero(matrix.addresses) * matrix.slice_bytes for matrix in matrices)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return f"{group.name(group.rank)}: {held >> 20} MiB of experts, peak {peak >> 10} MiB"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -78,17 +65,13 @@ def main() -> None:
     parser.add_argument("--latency-us", type=float, default=50)
     args, group = parser.parse_args(), Group(print)
     one, many = exchange_seconds(group, 1, WIDTH, 2000), exchange_seconds(group, 512, WIDTH, 20)
-
-    if group.rank:
-        (follower := Follower(group, args.model)).follow()
-        MPI.COMM_WORLD.send(holding(group, *follower.runners.values()), 0)
-        return
-    leader = Leader(group)
-    shared = Stopwatch(engine := leader.open(args.model, 1), engine.file_schedule)
-    shared.warm_up(DECODE)
+    model = pymoe.load(args.model, threads=1, distributed=True)
     print(f"exchange at width {WIDTH}: {one * 1e6:.1f} us for a token, {many * 1e3:.1f} ms for 512")
-    print(holding(group, shared.runner))
-    alone = Stopwatch(Engine(engine.file.path, 1, place=MappedExperts), engine.file_schedule)
+    whole = pymoe.load(args.model, threads=1)
+    print(f"weights: {whole.engine.store.weight_bytes >> 20} MiB alone, {model.engine.store.weight_bytes >> 20} a rank")
+    alone, shared = (Stopwatch(each.engine, each.schedule) for each in (whole, model))
+    for watch in alone, shared:
+        watch.warm_up(DECODE)
     for case, rounds in (DECODE, args.rounds), (PREFILL, 3):
         seconds = np.array([[watch.seconds(case) for watch in (alone, shared)] for _ in range(rounds)])
         speeds, ratios = case.tokens / np.median(seconds, axis=0), seconds[:, 0] / seconds[:, 1]
@@ -96,8 +79,6 @@ def main() -> None:
             f"{'prefill' if case.n_prompt else 'decode'}: {speeds[0]:.1f} t/s alone, {speeds[1]:.1f} shared; "
             f"median ratio {np.median(ratios):.2f}, from {ratios.min():.2f} to {ratios.max():.2f}"
         )
-    leader.end()
-    print(*(MPI.COMM_WORLD.recv(None, rank) for rank in group.others), sep="\n")
     print("estimate for Beam: machines | memory each | bytes a token each | exchanges | decode")
     print(*(beam(machines, one / max(group.size - 1, 1), args) for machines in (1, 4, 8)), sep="\n")
 
