@@ -29,7 +29,7 @@ LEVELS = [
     ["placement", "session", "tracing"],
     ["model"],
     ["loading"],
-    ["offload", "serve", "benchmark"],
+    ["lm_eval", "offload", "serve", "benchmark"],
     ["cli"],
     ["__init__", "__main__"],
 ]
