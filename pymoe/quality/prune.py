@@ -75,7 +75,7 @@ def check_prunable(engine: Engine, keep: int) -> None:
             f"cannot prune {engine.config.architecture} from or to {telling} experts: only that number tells readers "
             "which variant the file holds; ban experts instead"
         )
-    if engine.file_schedule.banned or engine.file_schedule.forced or engine.file_schedule.sizes:
+    if engine.file_schedule.options.keys() & {"banned", "forced", "sizes", "biases", "expert_gains"}:
         raise ModelError("the file's schedule has rules by expert id, which pruning changes; prune the original")
     for layer, mixture in mixtures.items():
         if mixture.fixed is not None:

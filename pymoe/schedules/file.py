@@ -34,8 +34,8 @@ def parse_document(text: str, where: str, model: Mapping[str, Any]) -> dict[str,
         raise ScheduleError(f"{where} is not a schedule file: {error}") from None
     if not isinstance(document, dict) or not isinstance(document.get("expert_layers"), list):
         raise ScheduleError(f"{where} is not a schedule file: it lacks the list expert_layers")
-    if type(document.get("version")) is not int or document["version"] != VERSION:
-        raise ScheduleError(f"{where} has version {document.get('version')!r:.20}; this pymoe reads version {VERSION}")
+    if type(document.get("version")) is not int or not 1 <= document["version"] <= VERSION:
+        raise ScheduleError(f"{where} has version {document.get('version')!r:.20}; this pymoe reads up to {VERSION}")
     made_for = document.get("model", {})
     if not isinstance(made_for, dict):
         raise ScheduleError(f"{where} is not a schedule file: its model is not an object")
@@ -50,7 +50,7 @@ def parse_document(text: str, where: str, model: Mapping[str, Any]) -> dict[str,
     for key in document.keys() - names:  # others may keep notes in the file, so this is no error
         if like := difflib.get_close_matches(key.lower(), names, 1, 0.5 if key.startswith("expert") else 0.75):
             warnings.warn(f"{where} has the key {key!r:.60}, which has no effect; was {like[0]} meant?", stacklevel=2)
-        elif key.startswith("expert") or key in ("floor", "rescale", "ban", "force", "gain"):
+        elif key.startswith("expert") or key in ("floor", "rescale", "ban", "force", "gain", "bias"):
             warnings.warn(
                 f"{where} has the key {key!r:.60}, which has no effect; expected {', '.join(names)}", stacklevel=2
             )

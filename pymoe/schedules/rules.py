@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,6 +20,11 @@ ExpertLayers: TypeAlias = int | str | os.PathLike[str] | Sequence[int] | np.ndar
 #: The same for every layer, one for each block, or by layer.
 PerLayer: TypeAlias = float | Sequence[float] | Mapping[int, float]
 Experts: TypeAlias = Mapping[int, Iterable[int]]
+#: By layer, and then by expert.
+PerExpert: TypeAlias = Mapping[int, Mapping[int, float]]
+
+_MOST_GAIN = 1000
+_MOST_BIAS = 1e30  # leaves room to add in float32
 
 
 class ScheduleRules:
@@ -39,6 +45,8 @@ class ScheduleRules:
         expert_force: Experts | None = None,
         expert_size: Mapping[int, Any] | Sequence[Any] | None = None,
         spared_tokens: int | None = None,
+        expert_bias: PerExpert | None = None,
+        expert_gains: PerExpert | None = None,
     ) -> Schedule:
         """An option that is None stays as `expert_layers` has it, if that is a schedule or names a file.
 
@@ -65,10 +73,14 @@ class ScheduleRules:
                 raise ScheduleError("the model has no experts to schedule")
             expert_floor = {layer: expert_floor for layer, mixture in self.mixtures.items() if mixture.fixed is None}
         floors = by_layer("expert_floor", expert_floor, base.floors, lambda entry, name, _: _real(entry, name, 1))
-        gains = by_layer("expert_gain", expert_gain, base.gains, lambda entry, name, _: _real(entry, name, 1000))
+        gains = by_layer("expert_gain", expert_gain, base.gains, lambda entry, name, _: _real(entry, name, _MOST_GAIN))
         banned = by_layer("expert_ban", expert_ban, base.banned, _expert_ids)
         forced = by_layer("expert_force", expert_force, base.forced, _expert_ids)
         sizes = by_layer("expert_size", expert_size, base.sizes, _size_lines)
+        biases = by_layer("bias", expert_bias, base.biases, partial(_per_expert, least=-_MOST_BIAS, most=_MOST_BIAS))
+        each_gain = by_layer(
+            "expert_gain", expert_gains, base.expert_gains, partial(_per_expert, least=0, most=_MOST_GAIN)
+        )
         spared = base.spared if spared_tokens is None else spared_tokens
         if not _is_integer(spared) or not 0 <= spared <= 1 << 30:
             raise ScheduleError(f"spared_tokens is {spared!r:.40}; expected a number of tokens from 0 to {1 << 30}")
@@ -76,11 +88,13 @@ class ScheduleRules:
             # The trained routing has nothing to rescale, and a schedule that departs from it has made its choice.
             has_chosen = base is expert_layers and self._departs(base, base.floors)
             expert_rescale = base.rescale or (not has_chosen and self._departs(counts, floors))
-        for layer, mixture in self.mixtures.items():
-            if forced.get(layer):
-                counts[layer] = len(forced[layer])
-            _check_layer(mixture, counts[layer], floors.get(layer, 0), banned.get(layer, ()), forced.get(layer, ()))
-        return Schedule(counts, expert_rescale, floors, gains, banned, forced, sizes, spared, self.identity)
+        for layer, ids in forced.items():
+            counts[layer] = len(ids) or counts[layer]
+        rules = floors, gains, banned, forced, sizes, spared, self.identity, biases, each_gain
+        schedule = Schedule(counts, expert_rescale, *rules)
+        for mixture in self.mixtures.values():
+            _check_layer(mixture, schedule)
+        return schedule
 
     def _departs(self, counts: Sequence[int], floors: Mapping[int, float]) -> bool:
         """Whether a token may run another number of experts than was trained."""
@@ -133,9 +147,9 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _real(value: Any, name: str, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= most:
-        raise ScheduleError(f"{name} is {value!r:.40}; expected a number from 0 to {most}")
+def _real(value: Any, name: str, most: float, least: float = 0) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < least or not value <= most:
+        raise ScheduleError(f"{name} is {value!r:.40}; expected a number from {least} to {most}")
     return float(value)
 
 
@@ -144,6 +158,19 @@ def _expert_ids(value: Any, name: str, mixture: Mixture) -> tuple[int, ...]:
     if not all(_is_integer(id) and 0 <= id < mixture.experts for id in ids):
         raise ScheduleError(f"{name} is {value!r:.60}; expected a list of experts from 0 to {mixture.experts - 1}")
     return tuple(dict.fromkeys(map(int, ids)))
+
+
+def _per_expert(value: Any, name: str, mixture: Mixture, least: float, most: float) -> dict[int, float]:
+    """A number for each of some experts. Their ids may be decimal strings, as JSON's keys are."""
+    if not isinstance(value, Mapping):
+        raise ScheduleError(f"{name} is {value!r:.40}; expected a mapping from experts to numbers")
+    found = {}
+    for key, number in value.items():
+        expert = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key
+        if not _is_integer(expert) or not 0 <= expert < mixture.experts:
+            raise ScheduleError(f"{name} names expert {key!r:.20}; expected 0 to {mixture.experts - 1}")
+        found[int(expert)] = _real(number, f"{name}, expert {expert},", most, least)
+    return found
 
 
 def _size_lines(value: Any, name: str, mixture: Mixture) -> list[list[float]]:
@@ -159,9 +186,14 @@ def _size_lines(value: Any, name: str, mixture: Mixture) -> list[list[float]]:
     return lines.astype(float).tolist()
 
 
-def _check_layer(mixture: Mixture, count: int, floor: float, banned: tuple[int, ...], forced: tuple[int, ...]) -> None:
-    layer, limit = mixture.layer, mixture.experts if forced else mixture.limit
-    if mixture.fixed is not None and (count != mixture.count or floor or banned or forced):
+def _check_layer(mixture: Mixture, schedule: Schedule) -> None:
+    layer = mixture.layer
+    count, banned, forced = schedule[layer], schedule.banned.get(layer, ()), schedule.forced.get(layer, ())
+    limit, is_ranked = (
+        mixture.experts if forced else mixture.limit,
+        layer in schedule.floors or layer in schedule.biases,
+    )
+    if mixture.fixed is not None and (count != mixture.count or is_ranked or banned or forced):
         raise ScheduleError(
             f"layer {layer} takes its {mixture.count} experts from a table of token ids, so there is no ranking to "
             "cut or extend; its routing cannot change"

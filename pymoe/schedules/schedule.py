@@ -3,21 +3,25 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
 from pymoe.files.atomic import write_whole
 
-#: Of schedule files.
-VERSION = 1
-# A file's name for each of a schedule's mappings, which it holds as a list with one entry for each block.
+#: Of schedule files. One that needs nothing of the later version is written as version 1, which every release reads.
+VERSION = 2
+#: The fields that version 2 added.
+LATER_FIELDS = ("expert_bias", "expert_gains")
+#: A file's name for each of a schedule's mappings, which it holds as a list with one entry for each block.
 FILE_LISTS: dict[str, tuple[str, Any]] = {
     "floors": ("expert_floor", 0),
     "gains": ("expert_gain", 1),
     "banned": ("expert_ban", ()),
     "forced": ("expert_force", ()),
     "sizes": ("expert_size", ()),
+    "biases": ("expert_bias", {}),
+    "expert_gains": ("expert_gains", {}),
 }
 
 
@@ -39,6 +43,9 @@ class Schedule(tuple[int, ...]):
     #: For each expert, a and b: its output is expected to be exp(a + b * ln weight) times the usual size.
     #: Counts, floors and rescaling then go by weight times size.
     sizes: Mapping[int, tuple[tuple[float, ...], ...]]
+    #: By expert: what is added to its router logit for the ranking alone, and a factor on its final weight.
+    biases: Mapping[int, Mapping[int, float]]
+    expert_gains: Mapping[int, Mapping[int, float]]
     #: This many tokens at the start of a sequence route as trained. Every later token attends to the first.
     spared: int
     #: What identifies the model that it was checked against, if any. It has no part in the routing.
@@ -55,6 +62,8 @@ class Schedule(tuple[int, ...]):
         sizes: Mapping[int, Iterable[Iterable[float]]] | None = None,
         spared: int = 0,
         model: Mapping[str, Any] | None = None,
+        biases: Mapping[int, Mapping[int, float]] | None = None,
+        expert_gains: Mapping[int, Mapping[int, float]] | None = None,
     ) -> "Schedule":
         self = super().__new__(cls, counts)
         mappings: dict[str, dict[int, Any]] = {
@@ -63,6 +72,8 @@ class Schedule(tuple[int, ...]):
             "banned": {layer: tuple(sorted(set(ids))) for layer, ids in (banned or {}).items() if ids},
             "forced": {layer: tuple(ids) for layer, ids in (forced or {}).items() if ids},
             "sizes": {layer: tuple(map(tuple, rows)) for layer, rows in (sizes or {}).items() if rows},
+            "biases": _by_expert(biases, neutral=0),
+            "expert_gains": _by_expert(expert_gains, neutral=1),
         }
         self.__dict__.update({name: MappingProxyType(dict(sorted(m.items()))) for name, m in mappings.items()})
         self.__dict__.update(rescale=bool(rescale), spared=int(spared), model=dict(model or {}))
@@ -72,7 +83,7 @@ class Schedule(tuple[int, ...]):
     def options(self) -> dict[str, Any]:
         """What it holds besides counts, as keywords for the constructor. Empty for plain top-k."""
         parts = {name: value for name, value in vars(self).items() if value and name not in ("key", "model")}
-        return {name: value if isinstance(value, int) else dict(value) for name, value in parts.items()}
+        return _plain(parts)
 
     @property
     def varies(self) -> bool:
@@ -86,13 +97,13 @@ class Schedule(tuple[int, ...]):
 
     def document(self) -> dict[str, Any]:
         """The routing, as a schedule file states it."""
-        document = {"version": VERSION, "expert_layers": list(self), "expert_rescale": self.rescale}
+        document = {"version": 1, "expert_layers": list(self), "expert_rescale": self.rescale}
         if self.spared:
             document["spared_tokens"] = self.spared
         for attribute, (name, neutral) in FILE_LISTS.items():
-            if by_layer := getattr(self, attribute):
+            if by_layer := _plain(getattr(self, attribute)):
                 document[name] = [by_layer.get(layer, neutral) for layer in range(len(self))]
-        return document
+        return document | ({"version": VERSION} if document.keys() & LATER_FIELDS else {})
 
     def save(self, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None) -> None:
         """Write a file for `expert_layers` to name. `notes` are further fields for people, which readers ignore."""
@@ -116,9 +127,22 @@ class Schedule(tuple[int, ...]):
         raise AttributeError("a schedule cannot be changed; make another with Model.make_schedule")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        mappings = (dict(m) for m in (self.floors, self.gains, self.banned, self.forced, self.sizes))
-        return Schedule, (tuple(self), self.rescale, *mappings, self.spared, self.model)
+        return partial(Schedule, **self.options, model=self.model), (tuple(self),)
 
     def __repr__(self) -> str:
         shown = self.options | ({"sizes": "{...}"} if self.sizes else {})
         return f"Schedule({list(self)}{''.join(f', {name}={value}' for name, value in shown.items())})"
+
+
+def _by_expert(given: Mapping[int, Mapping[int, float]] | None, neutral: float) -> dict[int, Mapping[int, float]]:
+    """Read-only copies, without the entries that change nothing."""
+    layers = {
+        layer: {expert: value for expert, value in sorted(values.items()) if value != neutral}
+        for layer, values in (given or {}).items()
+    }
+    return {layer: MappingProxyType(values) for layer, values in layers.items() if values}
+
+
+def _plain(value: Any) -> Any:
+    """With dictionaries for read-only mappings, which neither JSON nor pickle takes."""
+    return {key: _plain(entry) for key, entry in value.items()} if isinstance(value, Mapping) else value

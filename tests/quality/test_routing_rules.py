@@ -1,4 +1,4 @@
-"""Floors, rescaling, gains, sizes and spared tokens, against routing written out plainly."""
+"""Floors, rescaling, biases, gains, sizes and spared tokens, against routing written out plainly."""
 
 import pickle
 
@@ -7,6 +7,7 @@ import pytest
 from golden_models import MOE_CASES, expected, model_path
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import expit, softmax
 
 import pymoe
 from pymoe.engine.step import Piece, Taps
@@ -16,8 +17,12 @@ def route(mixture, logits, schedule, position):
     """One token's experts and weights."""
     layer, options, bias = mixture.layer, mixture.route.options, mixture.route.inputs[1]
     logits = logits.astype(float)
-    scores = 1 / (1 + np.exp(-logits)) if options["scoring"] == "sigmoid" else np.exp(logits) / np.exp(logits).sum()
-    ranks = scores + (0 if bias is None else bias.op.options["array"][0])
+    shifts = [schedule.biases.get(layer, {}).get(expert, 0) for expert in range(len(logits))]
+    gains = np.array([schedule.expert_gains.get(layer, {}).get(expert, 1) for expert in range(len(logits))])
+    scores, shifted = (
+        expit(each) if options["scoring"] == "sigmoid" else softmax(each) for each in (logits, logits + shifts)
+    )
+    ranks = shifted + (0 if bias is None else bias.op.options["array"][0])
     groups = np.sort(ranks.reshape(options["groups"], -1))
     worth = groups[:, -1] if options["groups_by_maximum"] else groups[:, -2:].sum(1)
     eligible = np.argsort(-worth)[: options["groups_used"]]
@@ -25,7 +30,7 @@ def route(mixture, logits, schedule, position):
     trained = order[: mixture.count]
     weights = scores / (scores[trained].sum() if options["renormalize"] else 1)
     if position < schedule.spared:
-        return trained, weights[trained] * options["scale"]
+        return trained, (weights * gains)[trained] * options["scale"]
 
     impacts, best = weights, order[: max(schedule[layer], mixture.count)]
     if layer in schedule.sizes:
@@ -40,7 +45,7 @@ def route(mixture, logits, schedule, position):
         weights = weights * np.linalg.norm(impacts[trained]) / np.linalg.norm(impacts[kept])
     elif options["renormalize"]:
         weights = weights / weights[kept].sum()
-    return kept, weights[kept] * options["scale"] * schedule.gains.get(layer, 1)
+    return kept, (weights * gains)[kept] * options["scale"] * schedule.gains.get(layer, 1)
 
 
 def random_schedule(engine, seed):
@@ -52,6 +57,8 @@ def random_schedule(engine, seed):
         expert_gain={layer: rng.uniform(0.5, 2) for layer in mixtures if rng.random() < 0.3},
         expert_size={layer: rng.normal(size=(m.experts, 2)) for layer, m in mixtures.items() if rng.random() < 0.5},
         spared_tokens=int(rng.integers(3)),
+        expert_bias={n: dict(enumerate(rng.normal(size=3))) for n in mixtures if rng.random() < 0.5},
+        expert_gains={n: {1: 0, 3: rng.uniform(0, 2)} for n in mixtures if rng.random() < 0.5},
     )
 
 

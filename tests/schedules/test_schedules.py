@@ -200,7 +200,7 @@ def test_a_schedule_file_brings_its_floors_and_rescaling(model, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "has version 2"),
+        ({"version": 3}, "has version 3"),
         ({"expert_layers": "4"}, "lacks the list"),
         ({"expert_floor": [0, 2, 0, 0]}, "expert_floor of layer 1"),
         ({"expert_rescale": "yes"}, "expert_rescale"),
