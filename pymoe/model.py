@@ -14,7 +14,9 @@ import numpy as np
 from pymoe.chat.values import Tools
 from pymoe.engine.engine import Engine
 from pymoe.engine.session_file import read_session
+from pymoe.engine.steering import Patches, Replay, Steering
 from pymoe.engine.store import ExpertReads
+from pymoe.engine.stretches import Stretches
 from pymoe.errors import InputError, PymoeError
 from pymoe.files.sizes import parse_size
 from pymoe.generation.drafts.sources import DraftSources
@@ -149,11 +151,23 @@ class Model(Sealed):
     def detokenize(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(token_list(ids))
 
-    def logits(self, ids: Iterable[int], expert_layers: ExpertLayers | None = None) -> np.ndarray:
-        """float32 [len(ids), vocabulary], from an empty context."""
-        tokens, runner = token_list(ids), self._engine().runner
+    def logits(
+        self,
+        ids: Iterable[int],
+        expert_layers: ExpertLayers | None = None,
+        *,
+        add: Patches | None = None,
+        replace: Patches | None = None,
+        replay: Replay = None,
+    ) -> np.ndarray:
+        """float32 [len(ids), vocabulary], from an empty context.
+
+        `add` and `replace` patch the values that `tap` reads. With `replay`, each token runs a trace's experts.
+        """
+        tokens, runner, schedule = token_list(ids), self._engine().runner, self.make_schedule(expert_layers)
         check_fit(len(tokens), self.ctx_size)
-        return runner.evaluate(runner.context(self.make_schedule(expert_layers)), tokens, len(tokens))
+        stretches = Steering(runner.graph, schedule, None, add, replace, replay).stretches(tokens)
+        return runner.evaluate(runner.steer(runner.context(schedule), stretches), tokens, len(tokens))
 
     def score(
         self,
@@ -161,16 +175,27 @@ class Model(Sealed):
         continuations: Iterable[Text],
         expert_layers: ExpertLayers | None = None,
         *,
+        prompt_expert_layers: ExpertLayers | None = None,
+        add: Patches | None = None,
+        replace: Patches | None = None,
         cache_prompt: bool = True,
         cache_salt: str | None = None,
     ) -> list[float]:
-        """The summed log-probability of each continuation. The context is evaluated once."""
+        """The summed log-probability of each continuation. The context is evaluated once, as a prompt."""
         if not (start := self._tokens(context)):
             raise InputError("the context has no tokens, so nothing predicts a continuation's first")
-        ids = self._generator().ids
-        prompts = [start + ids(text, self.ctx_size, continues=True) for text in _listed(continuations, "continuations")]
-        options: dict[str, Any] = {"cache_prompt": cache_prompt, "cache_salt": cache_salt}
-        streams = self.submit(prompts, expert_layers=expert_layers, max_tokens=0, score_from=len(start), **options)
+        generator, texts = self._generator(), _listed(continuations, "continuations")
+        prompts = [start + generator.ids(text, self.ctx_size, continues=True) for text in texts]
+        request = Request(
+            max_tokens=0,
+            score_from=len(start),
+            prompt_expert_layers=prompt_expert_layers,
+            add=add,
+            replace=replace,
+            cache_prompt=cache_prompt,
+            cache_salt=cache_salt,
+        )
+        streams = generator.complete(prompts, request, self.make_schedule(expert_layers), self.ctx_size, len(start))
         results(streams)
         return [math.fsum(token.logprob for token in stream.prompt_logprobs) for stream in streams]
 
@@ -184,7 +209,7 @@ class Model(Sealed):
         **options: Any,
     ) -> Trace:
         """The routing of a text or its ids, and of up to `max_tokens` more that are generated as by `generate`."""
-        options = without(options, "n", "score_from", "logprobs", "top_logprobs")
+        options = without(options, "n", "score_from", "logprobs", "top_logprobs", "return_routed_experts")
         request = Request.of(options | {"max_tokens": max_tokens, "stop": stop}, is_chat=False)
         schedule = self.make_schedule(expert_layers)
         return record_trace(self._generator(), self._tokens(ids), schedule, request, self.ctx_size)
@@ -193,21 +218,30 @@ class Model(Sealed):
         return Traces(self.trace(text, expert_layers, **options) for text in _listed(texts, "texts"))
 
     def tap(
-        self, ids: Text, patterns: str | Iterable[str], expert_layers: ExpertLayers | None = None
+        self,
+        ids: Text,
+        patterns: str | Iterable[str],
+        expert_layers: ExpertLayers | None = None,
+        *,
+        add: Patches | None = None,
+        replace: Patches | None = None,
+        replay: Replay = None,
     ) -> dict[str, np.ndarray]:
         """The intermediate values whose names match a shell pattern, such as `blk.*.out`, from an empty context.
 
-        Each is float32 [tokens, width], or [tokens, heads, width] where it has several heads.
+        Each is float32 [tokens, width], or [tokens, heads, width] where it has several heads. Patches show in them.
         """
-        return record_values(self._engine(), self._tokens(ids), patterns, self.make_schedule(expert_layers))
+        steering = Steering(self._engine().graph, self.make_schedule(expert_layers), None, add, replace, replay)
+        return record_values(self._engine(), self._tokens(ids), patterns, steering)
 
     def session(self, expert_layers: ExpertLayers | None = None, ctx_size: int | None = None) -> Session:
-        context = self._engine().runner.context(self.make_schedule(expert_layers))
-        return Session(self._generator, context, self._size(ctx_size))
+        schedule = self.make_schedule(expert_layers)
+        context = self._engine().runner.context(schedule)
+        return Session(self._generator, context, Stretches.of(schedule), schedule, self._size(ctx_size))
 
     def load_session(self, path: str | os.PathLike[str], ctx_size: int | None = None) -> Session:
-        """A session as `Session.save` left it, with its schedule. It must come from this model, opened alike."""
-        return Session(self._generator, read_session(path, self._engine(), self._size(ctx_size)), self._size(ctx_size))
+        """A session as `Session.save` left it, with its routing. It must come from this model, opened alike."""
+        return Session(self._generator, *read_session(path, self._engine(), self._size(ctx_size)), self._size(ctx_size))
 
     def submit(
         self,

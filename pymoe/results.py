@@ -119,6 +119,8 @@ class Completion:
     stop: str | None = field(default=None, compare=False, repr=False)
     #: One for each of `tokens`, if they were asked for.
     logprobs: list[Logprob] = field(default_factory=list, compare=False, repr=False)
+    #: With `return_routed_experts`: by layer, int32 [prompt's tokens and `tokens`, k], as a trace's.
+    experts: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class Reply:
     timings: Timings = field(default_factory=Timings, compare=False, repr=False)
     stop: str | None = field(default=None, compare=False, repr=False)
     logprobs: list[Logprob] = field(default_factory=list, compare=False, repr=False)
+    experts: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def message(self) -> dict[str, Any]:

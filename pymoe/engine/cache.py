@@ -6,39 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymoe.engine.buffers import Buffer, BufferPool
 from pymoe.engine.layout import PAGE_POSITIONS, TENTATIVE, CacheLayout
+from pymoe.engine.picks import Picks
 from pymoe.engine.policy import Policy
+from pymoe.engine.stretches import Stretches
 from pymoe.graph.attention import Window
 from pymoe.system import reserve
 
 # Fresh memory costs a fault for each of the system's pages, which only a small model notices in its cache.
 SPARE_PAGE_BYTES = 16 << 20
-
-
-class Buffer:
-    """Goes back to its pool when the last sequence lets go of it."""
-
-    def __init__(self, data: np.ndarray, pool: "BufferPool | None" = None) -> None:
-        self.data, self.address, self._pool = data, data.ctypes.data, pool
-        #: In a page, the end of what has been written. Only a sequence that ends there may write on without a copy.
-        self.filled = 0
-
-    def __del__(self) -> None:
-        if self._pool and len(self._pool.spare) < self._pool.most_spare:
-            self._pool.spare.append(self.data)
-
-
-class BufferPool:
-    def __init__(self, size: int, most_spare: int) -> None:
-        self.size, self.most_spare = size, most_spare
-        self.spare: list[np.ndarray] = []
-
-    def take(self) -> Buffer:
-        """Its content is whatever was left there."""
-        try:
-            return Buffer(self.spare.pop(), self)
-        except IndexError:
-            return Buffer(reserve(self.size), self)
 
 
 class Storage:
@@ -67,10 +44,14 @@ class _Reach(NamedTuple):
 
 
 class Context:
-    """The tokens that a sequence has seen under one policy, and what the model remembers of them."""
+    """The tokens that a sequence has seen, and what the model remembers of them."""
 
     def __init__(self, storage: Storage, policy: Policy) -> None:
         self.storage, self.policy = storage, policy
+        #: Set by `Runner.steer`, where the policy is not all: each step then takes its own from these.
+        self.stretches: Stretches | None = None
+        #: The experts that its tokens ran. To have them recorded, give an empty context an empty record.
+        self.picks: Picks | None = None
         #: For each group of layers, pages by their number. Those that a window has left behind are gone.
         self.pages: list[dict[int, Buffer]] = [{} for _ in storage.page_pools]
         #: For a placement that keeps copies of contexts elsewhere. Forks inherit it.
@@ -99,6 +80,7 @@ class Context:
 
     def buffers(self) -> list[Buffer]:
         own = [page for group in self.pages for page in group.values()] + ([self.state] if self.state else [])
+        own += [buffer for _, buffer in self.picks.steps()] if self.picks else []
         return own + (self.companion.buffers() if self.companion else [])
 
     def fork(self, length: int | None = None) -> "Context":

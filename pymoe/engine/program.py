@@ -68,7 +68,8 @@ def bare_step(rows: int, out: np.ndarray) -> Step:
 class Program:
     """Runs steps of up to `capacity` tokens, each routed to at most `slots` experts. One thread uses it at a time.
 
-    The outputs of `kept` ops can be read after a run. Products read their matrices wherever the `store` holds them.
+    The outputs of `kept` ops can be read after a run, and those of `patched` ops changed after their stages.
+    Products read their matrices wherever the `store` holds them.
     """
 
     def __init__(
@@ -81,6 +82,8 @@ class Program:
         slots: int = 0,
         layout: CacheLayout | None = None,
         kept: Collection[Op] = (),
+        patched: Collection[Op] = (),
+        experts_apart: bool = False,
         store: Store | None = None,
         arena: Callable[[int], np.ndarray] = reserve,
     ) -> None:
@@ -90,8 +93,8 @@ class Program:
         self._held = {op: self._store.held(op) for op in output.graph.ops if op.matrices}
         fetches = {op: held.fetch for op, (held, *_) in self._held.items() if held and held.fetch}
         # Experts that come and go need "glu" and "down" as stages of their own, which can be run again and again.
-        kept_ops, experts_apart = set(kept), any(fetch.stages for fetch in fetches.values())
-        plan = plan_stages(output.graph, output.op, kept_ops, experts_apart)
+        kept_ops, experts_apart = set(kept), experts_apart or any(fetch.stages for fetch in fetches.values())
+        plan = plan_stages(output.graph, output.op, kept_ops, experts_apart, patched)
         self.stages, self.tail = plan.stages, plan.tail
         self.stage_of = {op: number for number, stage in enumerate(plan.stages) for op in stage}
         self._transfers = self._list_transfers(fetches)

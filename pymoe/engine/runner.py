@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymoe import interrupts, system
-from pymoe.engine.cache import Buffer, Context, Storage
+from pymoe.engine.buffers import Buffer
+from pymoe.engine.cache import Context, Storage
 from pymoe.engine.costs import growth, working_bytes
 from pymoe.engine.head import OutputHead
 from pymoe.engine.layout import TENTATIVE, CacheLayout
+from pymoe.engine.patching import run_patched, site_of
+from pymoe.engine.picks import Picks, by_weight
 from pymoe.engine.policy import Policy
 from pymoe.engine.program import Program, Run, Step, step_of
 from pymoe.engine.step import Piece, Taps
 from pymoe.engine.store import Store
+from pymoe.engine.stretches import Stretches
 from pymoe.engine.threads import Guard
 from pymoe.errors import InputError
 from pymoe.graph.functions import join
@@ -37,6 +41,9 @@ STAGE_WORK = 3e10
 #: The most logits that a step should make: a 262k vocabulary still gets 64 rows.
 LOGIT_BYTES = 64 << 20
 _CACHED_PROGRAMS = 6
+#: In a step's table of forced experts, as a token's first: run none. -1 there leaves the choice to the router.
+_RUN_NONE = -2
+_NO_NAMES: frozenset[str] = frozenset()
 _NOTHING = nullcontext()
 
 
@@ -83,6 +90,12 @@ class Runner:
     def context(self, schedule: Schedule) -> Context:
         return Context(self.storage, Policy(schedule, self.graph.mixtures))
 
+    def steer(self, context: Context, stretches: Stretches) -> Context:
+        """Have each further token of the context evaluated as the stretch at its position says."""
+        context.stretches = None if stretches.is_plain else stretches
+        self._set_schedule(context, stretches.at(len(context)).schedule)
+        return context
+
     def is_one_step(self, tokens: int) -> bool:
         """Whether `evaluate` is sure to take that many tokens at once, and so to append all of them or none."""
         return tokens <= min(self.batch_tokens, WHOLE_TOKENS)
@@ -99,7 +112,7 @@ class Runner:
         self.check_ids(ids)
         logits, skipped = np.empty((wanted, self.vocab_size), np.float32), len(ids) - wanted
         start = 0
-        while len(part := ids[start : start + self.step_tokens(len(context))]):
+        while len(part := ids[start : start + self.step_tokens(context)]):
             rows = logits[max(start - skipped, 0) : max(start + len(part) - skipped, 0)]
             self.step([Piece(context, part, len(rows), tentative=tentative * min(len(part), TENTATIVE))], taps, rows)
             start += len(part)
@@ -138,15 +151,24 @@ class Runner:
             raise InputError(f"the token id {wrong} is not in the vocabulary; expected 0 to {self.vocab_size - 1}")
 
     def program(
-        self, slots: int = 0, taps: Taps | None = None, capacity: int = 0, output: Value | None = None
+        self,
+        slots: int = 0,
+        taps: Taps | None = None,
+        capacity: int = 0,
+        output: Value | None = None,
+        patched: frozenset[str] = _NO_NAMES,
     ) -> Program:
-        """Taps get a program of their own, so the ordinary one carries nothing for them."""
+        """Taps and patches get a program of their own, so the ordinary one carries nothing for them."""
         slots = self._usual_slots if slots <= self._usual_slots else 1 << (slots - 1).bit_length()
         output = output or (self.logits if self.has_whole_head else self._states)
-        key = slots, capacity, output.op, taps and (taps.routing, *taps.names)
+        key = slots, capacity, output.op, patched, taps and (taps.routing, *taps.names)
         program = self._programs.pop(key, None)
         if program is None:
-            kept = [self.graph.names[name].op for name in taps.names] if taps else []
+            read, written = (
+                [site_of(self.graph, name) for name in names] for names in ((taps and taps.names) or (), patched)
+            )
+            experts = [site for site in read + written if site.mixture]
+            kept = [site.value.op for site in read + experts]
             kept += [mixture.route for mixture in self.graph.mixtures.values()] if taps and taps.routing else []
             program = Program(
                 output,
@@ -156,6 +178,8 @@ class Runner:
                 slots=slots,
                 layout=self.storage.layout,
                 kept=kept,
+                patched={site.value.op for site in written},
+                experts_apart=bool(experts),
                 store=self.store,
                 arena=self._arena,
             )
@@ -164,15 +188,32 @@ class Runner:
         self._programs[key] = program
         return program
 
-    def step_tokens(self, position: int) -> int:
-        """How many tokens of a prompt to take at once from that position.
+    def step_tokens(self, context: Context) -> int:
+        """How many tokens of a prompt the context should take in its next step, which must stay within one stretch.
 
         Fewer deep in a context, where attention is nearly all the work. Reading from a disk pays for long steps.
         """
+        position, most = len(context), self.batch_tokens
+        if context.stretches:
+            most = min(most, context.stretches.end_of(position) - position)
         if self.store.disk:
-            return self.batch_tokens
-        most = STAGE_WORK * self.workers.count / max(self._position_work * position, 1)
-        return int(min(self.batch_tokens, max(most, WHOLE_TOKENS)))
+            return most
+        work = STAGE_WORK * self.workers.count / max(self._position_work * position, 1)
+        return int(min(most, max(work, WHOLE_TOKENS)))
+
+    def _set_schedule(self, context: Context, schedule: Schedule) -> None:
+        if schedule is not context.policy.schedule and schedule != context.policy.schedule:
+            context.policy = Policy(schedule, self.graph.mixtures)
+
+    def _steered(self, piece: Piece) -> Piece:
+        """The piece with what its context asks for at its positions."""
+        context, start, stop = piece.context, len(piece.context), len(piece.context) + len(piece.ids)
+        if context.stretches:
+            assert stop <= context.stretches.end_of(start)
+            stretch = context.stretches.at(start).part(start, stop)
+            self._set_schedule(context, stretch.schedule)
+            piece = piece._replace(forced=stretch.replay or piece.forced, patches=stretch.patches)
+        return piece._replace(records=bool(context.picks))
 
     def _arena(self, size: int) -> np.ndarray:
         """Programs take turns, so they share their working memory."""
@@ -199,9 +240,14 @@ class Runner:
     ) -> np.ndarray:
         """The one step. Returns the wanted rows of `output`, which `then` gets before the contexts advance."""
         tokens = wanted = slots = 0
-        is_forced, contexts = bool(self._fixed), set()
+        is_forced, records, contexts, patched = bool(self._fixed), False, set(), _NO_NAMES
         for piece in pieces:
             context, count = piece.context, len(piece.ids)
+            if context.stretches or context.picks:
+                piece = self._steered(piece)
+                pieces = [piece if other.context is context else other for other in pieces]
+            if piece.patches or piece.records:
+                records, patched = records or piece.records, patched.union(patch.name for patch in piece.patches)
             self.check_ids(piece.ids)
             assert 0 <= piece.tentative <= TENTATIVE and piece.tentative <= count >= piece.wanted >= 0
             assert context.storage is self.storage and context not in contexts
@@ -217,15 +263,20 @@ class Runner:
             assert out.shape == (wanted, output.size) and out.flags.c_contiguous
 
         with interrupts.Held(), self._guard.lock:
-            program = self.program(max(slots, varied.slots) if varied else slots, taps, tokens if varied else 0, output)
+            asked = Taps(taps.names if taps else (), routing=True) if records else taps
+            slots, capacity = (max(slots, varied.slots), tokens) if varied else (slots, 0)
+            program = self.program(slots, asked, capacity, output, patched)
             if feed is not None:
                 program.feed(feed)
             forced = self._forced(pieces, tokens, program.slots) if is_forced else None
             buffers = self.storage.next_states(len(pieces))
             step = step_of(list(map(_run_of, pieces, buffers)), out, forced, len(self.storage.page_pools))
+            expert_outputs: dict[str, np.ndarray] = {}
             with self.around(pieces, taps) if self.around else _NOTHING:
                 if taps and varied:
                     self._run_varied(program, step, pieces[0].context.policy, varied, taps, out[:, : self.state_width])
+                elif patched or taps:
+                    expert_outputs = run_patched(program, step, pieces, taps.names if taps else ())
                 else:
                     program.run(step)
                 if then:
@@ -234,7 +285,9 @@ class Runner:
                     self.store.has_answered = True
                 interrupts.allow()
                 if taps:
-                    self._collect(program, taps, tokens)
+                    self._collect(program, taps, tokens, expert_outputs)
+                if records:
+                    self._record_picks(program, pieces, tokens)
                 for number, piece in enumerate(pieces):
                     piece.context.commit(piece.ids, buffers[number], piece.tentative)
         return out
@@ -261,24 +314,36 @@ class Runner:
     def _forced(self, pieces: Sequence[Piece], tokens: int, slots: int) -> np.ndarray:
         table = np.full((max(self.graph.mixtures) + 1, tokens, slots), -1, np.int32)
         start = 0
-        for context, ids, _, forced, _ in pieces:
+        for context, ids, _, forced, *_ in pieces:
             by_token = {layer: fixed[list(ids)] for layer, fixed in self._fixed.items()}
             chosen: dict[int, Any] = {**by_token, **context.policy.schedule.forced, **(forced or {})}
             for layer, experts in chosen.items():
-                if np.max(experts) >= self.graph.mixtures[layer].experts:
+                if np.max(experts, initial=0) >= self.graph.mixtures[layer].experts:
                     raise InputError(f"layer {layer} has no expert {np.max(experts)}")
-                table[layer, start : start + len(ids), : np.shape(experts)[-1]] = experts
+                rows = table[layer, start : start + len(ids)]
+                rows[:, : np.shape(experts)[-1]] = experts
+                rows[rows[:, 0] < 0, 0] = _RUN_NONE
             start += len(ids)
         return table
 
-    def _collect(self, program: Program, taps: Taps, tokens: int) -> None:
+    def _collect(self, program: Program, taps: Taps, tokens: int, expert_outputs: dict[str, np.ndarray]) -> None:
         for name in taps.names:
-            taps.values.setdefault(name, []).append(program.floats(self.graph.names[name], tokens).copy())
+            value = self.graph.names.get(name)
+            taps.values.setdefault(name, []).append(
+                program.floats(value, tokens).copy() if value else expert_outputs[name]
+            )
         for layer, mixture in self.graph.mixtures.items() if taps.routing else ():
             counts, experts, weights = program.routing(mixture.route, tokens)
             used = np.arange(counts.max()) < counts[:, None]
             taps.experts.setdefault(layer, []).append(np.where(used, experts[:, : used.shape[1]], -1))
             taps.weights.setdefault(layer, []).append(np.where(used, weights[:, : used.shape[1]], np.float32(0)))
+
+    def _record_picks(self, program: Program, pieces: Sequence[Piece], tokens: int) -> None:
+        routings = (program.routing(mixture.route, tokens) for mixture in self.graph.mixtures.values())
+        experts = by_weight(*map(np.stack, zip(*routings, strict=True)))
+        for (context, ids, *_), end in zip(pieces, accumulate(len(piece.ids) for piece in pieces), strict=True):
+            if context.picks:
+                context.picks = Picks(len(context), Buffer(experts[:, end - len(ids) : end].copy()), context.picks)
 
 
 def _batch_tokens(graph: Graph) -> int:

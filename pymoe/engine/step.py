@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymoe.engine.cache import Context
+from pymoe.engine.stretches import Patch
 from pymoe.schedules.schedule import Schedule
 
 
@@ -16,10 +17,13 @@ class Piece(NamedTuple):
     context: Context
     ids: Sequence[int]
     wanted: int = 1
-    #: By layer, integers [len(ids), k]: the experts that each token must run, padded with -1.
+    #: By layer, integers [len(ids), k]: the experts that each token must run, padded with -1. A row of -1 runs none.
     forced: Mapping[int, np.ndarray] | None = None
     #: How many of the last, up to TENTATIVE, the context must be able to take back afterwards.
     tentative: int = 0
+    patches: Sequence[Patch] = ()
+    #: Whether the step must keep the experts that each token ran.
+    records: bool = False
 
 
 class Variation(NamedTuple):

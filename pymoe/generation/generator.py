@@ -1,7 +1,7 @@
 """From a request to jobs. Whatever can be refused is refused here, before any reply starts."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -12,7 +12,9 @@ from pymoe.chat.grammars import Grammars
 from pymoe.chat.template import ChatTemplate, Prompt
 from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
+from pymoe.engine.steering import Steering
 from pymoe.engine.step import Taps
+from pymoe.engine.stretches import Stretches
 from pymoe.errors import ContextError, InputError
 from pymoe.generation.drafts.sources import DraftSources
 from pymoe.generation.job import Job
@@ -30,6 +32,8 @@ from pymoe.results import Completion, Reuse
 from pymoe.schedules.schedule import Schedule
 
 Text = str | Iterable[int]
+#: From a prompt's ids to the stretches of it and its reply.
+_Steer = Callable[[list[int]], Stretches]
 SLOTS = 8
 
 
@@ -74,14 +78,27 @@ class Generator:
             messages, tools, request.variables, ctx_size=ctx_size, continues=continues, marked=marked
         )
 
-    def complete(self, prompts: Sequence[Text], request: Request, schedule: Schedule, ctx_size: int) -> list[Stream]:
-        """`request.n` streams for each prompt."""
-        return self._submit(self._completions(prompts, request, schedule, ctx_size))
+    def steering(self, request: Request, schedule: Schedule) -> Steering:
+        graph, given = self.engine.graph, request.prompt_expert_layers
+        if request.return_routed_experts and not graph.mixtures:
+            raise InputError("return_routed_experts is given, but the model has no experts")
+        prompt_schedule = None if given is None else self.engine.rules.make(given)
+        return Steering(graph, schedule, prompt_schedule, request.add, request.replace, request.replay)
+
+    def complete(
+        self, prompts: Sequence[Text], request: Request, schedule: Schedule, ctx_size: int, context: int | None = None
+    ) -> list[Stream]:
+        """`request.n` streams for each prompt. Its tokens after the first `context` are routed as a reply's."""
+        steering = self.steering(request, schedule)
+        return self._submit(
+            self._completions(prompts, request, lambda ids: steering.stretches(ids[:context]), ctx_size)
+        )
 
     def answer(self, chats: Sequence[Messages], request: Request, schedule: Schedule, ctx_size: int) -> list[Stream]:
         """`request.n` streams for each conversation."""
         (tools, is_required), schema, parallel = request.callable_tools(), request.schema, request.parallel_tool_calls
         jobs: list[Job] = []
+        steer = self.steering(request, schedule).stretches
         marked = self.reuse.forgets and self.reuse.is_on and request.cache_prompt
         constraints: dict[object, Constraint] = {}
         for messages in chats:
@@ -99,24 +116,30 @@ class Generator:
                 constraint = Budgeted(constraint, request.reasoning_budget, prompt, self.engine.tokenizer)
             parsers = (self.template.reply_parser(prompt, tools, parallel) for _ in range(request.n))
             writers = (ChatWriter(self.engine.tokenizer, request, parser) for parser in parsers)
-            jobs += self._jobs(request, prompt.ids, prompt.marks, schedule, ctx_size, constraint, writers)
+            jobs += self._jobs(request, prompt.ids, prompt.marks, steer, ctx_size, constraint, writers)
         return self._submit(jobs)
 
     def resume(
-        self, context: Context, ids: list[int], request: Request, ctx_size: int, taps: Taps | None = None
+        self,
+        context: Context,
+        ids: list[int],
+        stretches: Stretches,
+        request: Request,
+        ctx_size: int,
+        taps: Taps | None = None,
     ) -> Completion:
         """Complete `ids` in a context that holds a shorter start of them. It ends with all but the last token."""
-        (job,) = self._completions([ids], request, context.policy.schedule, ctx_size)
+        (job,) = self._completions([ids], request, lambda _: stretches, ctx_size)
         job.context, job.reuse, job.taps, job.is_private = context, Reuse(len(context)), taps, True
         job.drafters = [] if taps else job.drafters  # taps would see the guesses
         return results(self._submit([job]))[0]
 
-    def _completions(self, prompts: Sequence[Text], request: Request, schedule: Schedule, ctx_size: int) -> list[Job]:
+    def _completions(self, prompts: Sequence[Text], request: Request, steer: _Steer, ctx_size: int) -> list[Job]:
         constraint = Constraint() if request.schema is None else self._grammars.json(request.schema)
         jobs: list[Job] = []
         for prompt in prompts:
             writers = (Writer(self.engine.tokenizer, request) for _ in range(request.n))
-            jobs += self._jobs(request, self.ids(prompt, ctx_size), (), schedule, ctx_size, constraint, writers)
+            jobs += self._jobs(request, self.ids(prompt, ctx_size), (), steer, ctx_size, constraint, writers)
         return jobs
 
     def _jobs(
@@ -124,7 +147,7 @@ class Generator:
         request: Request,
         ids: list[int],
         marks: tuple[int, ...],
-        schedule: Schedule,
+        steer: _Steer,
         ctx_size: int,
         constraint: Constraint,
         writers: Iterable[Writer],
@@ -140,11 +163,11 @@ class Generator:
         if (token := max(sampling.logit_bias, default=0)) >= len(tokenizer):
             raise InputError(f"logit_bias names token {token}; expected ids from 0 to {len(tokenizer) - 1}")
         bias = {**sampling.logit_bias, **dict.fromkeys(tokenizer.stop_ids if request.ignore_eos else (), -math.inf)}
-        drafters = partial(self.drafts.drafters, request.draft)
+        drafters, stretches = partial(self.drafts.drafters, request.draft), steer(ids)
         for index, writer in enumerate(writers):
             seed = None if sampling.seed is None or sampling.seed == -1 else sampling.seed % 2**64 + index
             settings = replace(sampling, seed=seed, logit_bias=bias)
-            job = Job(request, ids, marks, most, schedule, settings, constraint, writer, tokenizer, drafters)
+            job = Job(request, ids, marks, most, stretches, settings, constraint, writer, tokenizer, drafters)
             job.drafters = job.drafters if most > 1 else []
             yield job
 

@@ -12,6 +12,7 @@ import numpy as np
 from pymoe.chat.constraints import Constraint
 from pymoe.engine.cache import Context
 from pymoe.engine.step import Taps
+from pymoe.engine.stretches import Stretches
 from pymoe.errors import InputError
 from pymoe.generation.drafts.drafter import Drafter
 from pymoe.generation.prefixes import Checkpoints, Prefix
@@ -19,7 +20,6 @@ from pymoe.generation.request import Request
 from pymoe.generation.sampler import Sampler, Sampling, log_odds
 from pymoe.generation.writers import Writer
 from pymoe.results import Event, FinishReason, Logprob, Reuse, Timings, Usage
-from pymoe.schedules.schedule import Schedule
 from pymoe.text.tokenizer import Tokenizer
 
 #: Others' steps take a reply no further than this many events beyond what its reader has asked for.
@@ -35,14 +35,14 @@ class Job:
         prompt: list[int],
         marks: tuple[int, ...],
         most: int,
-        schedule: Schedule,
+        stretches: Stretches,
         sampling: Sampling,
         constraint: Constraint,
         writer: Writer,
         tokenizer: Tokenizer,
         new_drafters: Callable[[], list[Drafter]],
     ) -> None:
-        self.request, self.prompt, self.schedule = request, prompt, schedule
+        self.request, self.prompt, self.stretches, self.schedule = request, prompt, stretches, stretches[-1].schedule
         self._most, self._writer, self._tokenizer = most, writer, tokenizer
         self._sampler, self._constraint = Sampler(sampling, prompt, partial(_spelling, tokenizer)), constraint
         self._new_drafters, self.drafters = new_drafters, new_drafters()
@@ -50,7 +50,8 @@ class Job:
         self.ids = list(prompt)
         #: The first token of the prompt whose log-probability is wanted, or else the end.
         self.scored = min(request.score_from or len(prompt), len(prompt))
-        self._scope = json.dumps([schedule.key, request.cache_salt])
+        self._scope = json.dumps([request.cache_salt, stretches[0].key, bool(request.return_routed_experts)])
+        self._changes = tuple((stretch.start, stretch.key) for stretch in stretches[1:])
         reusable = self.scored - 1  # the token before a scored or sampled one must run, for its logits
         self.checkpoints = Checkpoints(self.prefix(reusable), {*marks[-1:], reusable}, {*marks, reusable})
         #: A private job's context is its caller's: it neither takes from others nor gives. Taps need one.
@@ -61,6 +62,7 @@ class Job:
         self.events: deque[Event] = deque()
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
+        self.experts: dict[int, np.ndarray] = {}
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
         self.reuse = Reuse()
@@ -109,7 +111,7 @@ class Job:
 
     def prefix(self, length: int) -> Prefix:
         """The key of the context of its first `length` tokens."""
-        return Prefix(self._scope, np.array(self.ids[:length], np.int64))
+        return Prefix(self._scope, np.array(self.ids[:length], np.int32), self._changes)
 
     def set_aside(self) -> None:
         """Prepare to go on without its context, by reading its tokens as a prompt.
@@ -155,6 +157,7 @@ class Job:
             usage=self.usage,
             timings=Timings(*seconds, reading, writing, self.drafted, self.accepted),
             logprobs=list(self.logprobs),
+            experts=dict(self.experts),
         )
 
     def _sample(self, logits: np.ndarray, allowed: np.ndarray | None) -> int:

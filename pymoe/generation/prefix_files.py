@@ -45,7 +45,7 @@ _MOST_WAITING = 32
 #: A write must leave this much of the disk, or a hundredth of a small one, to other programs.
 _SPARED_BYTES = 1 << 30
 _START = b"pymoe prefix" + struct.pack("<I", VERSION)
-_COUNT, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+_COUNTS, _CHANGE, _CHECKSUM = struct.Struct("<II"), struct.Struct("<I32s"), struct.Struct("<I")
 _SUFFIXES = _PREFIX, _PAGE, _PARTIAL = ".prefix", ".page", ".partial"
 _BLOCK_BYTES = 4096
 
@@ -66,7 +66,7 @@ class PrefixFiles:
         files = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, engine.file.paths)]
         # Another release or instruction set may round differently.
         self._model = json.dumps([cache_traits(engine), files, __version__, engine.runner.kernels.name], sort_keys=True)
-        self._known: dict[str, np.ndarray] = {}  # the labels in each file, by its name
+        self._known: dict[str, Prefix] = {}  # by the name of its file
         self._waiting: deque[tuple[Prefix, Context]] = deque(maxlen=_MOST_WAITING)
         self._writer: threading.Thread | None = None
         self._hiring, self._has_warned = Guard(), False
@@ -81,10 +81,10 @@ class PrefixFiles:
         self._known, start = {name: self._known[name] for name in names if name in self._known}, self._scope_name(scope)
         for name in [name for name in names if name.startswith(start) and name not in self._known]:
             with suppress(_Damaged), self._opened(name) as reader:
-                if self._prefix_name(prefix := Prefix(scope, reader.labels())) != name:
+                if self._prefix_name(prefix := reader.prefix(scope)) != name:
                     raise _Damaged
-                self._known[name] = prefix.labels
-        return {name: Prefix(scope, labels) for name, labels in self._known.items() if name.startswith(start)}
+                self._known[name] = prefix
+        return {name: prefix for name, prefix in self._known.items() if name.startswith(start)}
 
     def find(self, stored: Mapping[str, Prefix], prompt: Prefix, ids: list[int], base: Context) -> Context:
         """The longest start of the prompt that the `stored` prefixes give, or `base` if that is about as long."""
@@ -92,7 +92,7 @@ class PrefixFiles:
         for name in sorted(lengths, key=lengths.__getitem__, reverse=True):
             if lengths[name] < len(base) + LEAST_TOKENS:
                 break
-            if lengths[name] == len(stored[name].labels) or not base.storage.layout.forgets:
+            if lengths[name] == len(stored[name].ids) or not base.storage.layout.forgets:
                 with suppress(_Damaged):
                     return self._read(name, stored[name], ids[: lengths[name]], base)
         return base
@@ -103,7 +103,7 @@ class PrefixFiles:
         if length < LEAST_TOKENS or not context.can_rewind(length):
             return
         with self._hiring.lock:
-            self._waiting.append((Prefix(prefix.scope, prefix.labels[:length]), context.fork(length)))
+            self._waiting.append((prefix.cut(length), context.fork(length)))
             if self._writer is None:
                 # Not a daemon, so that a program which ends after one reply still stores its prompt.
                 writer = threading.Thread(target=self._write_waiting, name="pymoe-prefixes", daemon=False)
@@ -124,15 +124,17 @@ class PrefixFiles:
         return hashlib.sha256(json.dumps([self._model, scope]).encode()).hexdigest()[:32]
 
     def _prefix_name(self, prefix: Prefix) -> str:
-        return f"{self._scope_name(prefix.scope)}-{hashlib.sha256(_bytes(prefix.labels)).hexdigest()[:32]}{_PREFIX}"
+        return f"{self._scope_name(prefix.scope)}-{hashlib.sha256(_bytes(prefix)).hexdigest()[:32]}{_PREFIX}"
 
     def _page_names(self, prefix: Prefix, layout: CacheLayout) -> dict[tuple[int, int], str]:
         """By group and number, the files of the full pages that the token after the prefix will see."""
-        names, length = {}, len(prefix.labels)
+        names, length = {}, len(prefix.ids)
         for group, window in enumerate(layout.windows):
             digest = hashlib.sha256(f"{self._scope_name(prefix.scope)} {group} ".encode())
             for number in range(length // window.page):
-                digest.update(_bytes(prefix.labels[number * window.page : (number + 1) * window.page]))
+                start, stop = number * window.page, (number + 1) * window.page
+                changes = tuple(change for change in prefix.changes if start <= change[0] < stop)
+                digest.update(_bytes(Prefix(prefix.scope, prefix.ids[start:stop], changes)))
                 if number in window.pages(length):
                     names[group, number] = digest.hexdigest()[:32] + _PAGE
         return names
@@ -154,8 +156,8 @@ class PrefixFiles:
         context, storage = Context(base.storage, base.policy), base.storage
         layout, page_names = storage.layout, self._page_names(prefix, storage.layout)
         with self._opened(name) as reader:
-            reader.labels()
-            for group, number, _, used in saved_pages(layout, len(prefix.labels)):
+            reader.prefix(prefix.scope)
+            for group, number, _, used in saved_pages(layout, len(prefix.ids)):
                 size, is_full = layout.windows[group].page, (group, number) in page_names
                 if (number + 1) * size <= len(base) and number in base.pages[group]:
                     context.pages[group][number] = base.pages[group][number]
@@ -262,11 +264,13 @@ class _Reader:
         if self.take(len(_START)) != _START:
             raise _Damaged
 
-    def labels(self) -> np.ndarray:
-        (count,) = _COUNT.unpack(self.take(_COUNT.size))
-        if 8 * count > os.fstat(self._file.fileno()).st_size:
+    def prefix(self, scope: str) -> Prefix:
+        tokens, changes = _COUNTS.unpack(self.take(_COUNTS.size))
+        if 4 * tokens + _CHANGE.size * changes > os.fstat(self._file.fileno()).st_size:
             raise _Damaged
-        return np.frombuffer(self.take(8 * count), "<i8")
+        ids = np.frombuffer(self.take(4 * tokens), "<i4")
+        listed = _CHANGE.iter_unpack(self.take(_CHANGE.size * changes))
+        return Prefix(scope, ids, tuple((start, key.hex()) for start, key in listed))
 
     def take(self, size: int) -> bytearray:
         self.fill(data := bytearray(size))
@@ -285,7 +289,7 @@ class _Reader:
 def _prefix_parts(prefix: Prefix, context: Context, full_pages: Collection[tuple[int, int]]) -> Iterator[Any]:
     """The bytes of a prefix's own file. Of a page that is not full, it has the sequence's positions alone."""
     layout = context.storage.layout
-    yield _COUNT.pack(len(prefix.labels)) + _bytes(prefix.labels)
+    yield _bytes(prefix)
     for group, number, _, used in saved_pages(layout, len(context)):
         if (group, number) not in full_pages:
             yield from saved_rows(layout, group, context.pages[group][number].data, used)
@@ -308,8 +312,9 @@ def _private_folder(parent: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def _bytes(labels: np.ndarray) -> bytes:
-    return labels.astype("<i8").tobytes()
+def _bytes(prefix: Prefix) -> bytes:
+    changes = b"".join(_CHANGE.pack(start, bytes.fromhex(key)) for start, key in prefix.changes)
+    return _COUNTS.pack(len(prefix.ids), len(prefix.changes)) + prefix.ids.astype("<i4").tobytes() + changes
 
 
 def _on_disk(size: int) -> int:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymoe.engine.cache import Buffer, Context
+from pymoe.engine.buffers import Buffer
+from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
 from pymoe.system import available_memory
 
@@ -15,14 +16,22 @@ from pymoe.system import available_memory
 class Prefix(NamedTuple):
     """The key of a context: everything that made it, on one model."""
 
-    #: What holds for all positions: the schedule and the client's salt.
+    #: The client's salt, the key of the first stretch, and whether experts are recorded.
     scope: str
-    #: int64 [positions], each its token's id. What else shapes a single position belongs in the upper bits.
-    labels: np.ndarray
+    #: int32 [positions].
+    ids: np.ndarray
+    #: The start and the key of each further stretch.
+    changes: tuple[tuple[int, str], ...] = ()
 
     def shared(self, other: "Prefix") -> int:
         """The number of positions for which the two contexts are the same."""
-        return shared_length(self.labels, other.labels) if self.scope == other.scope else 0
+        if self.scope != other.scope:
+            return 0
+        rerouted = [start for start, _ in {*self.changes} ^ {*other.changes}]
+        return min([shared_length(self.ids, other.ids), *rerouted])
+
+    def cut(self, length: int) -> "Prefix":
+        return Prefix(self.scope, self.ids[:length], tuple(change for change in self.changes if change[0] < length))
 
 
 @dataclass(eq=False)
@@ -78,6 +87,7 @@ class PrefixCache:
         A guess enters halfway along the queue, so that it displaces only the older half.
         """
         kept = context.fork()
+        kept.stretches = None  # whose arrays nobody counts; a job that resumes here brings its own
         new = self._merged(_Entry(prefix, kept, kept.buffers(), places))
         self._entries.insert(len(self._entries) // 2 if is_guess else len(self._entries), new)
         needed = set() if is_guess else {new}

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from pymoe.chat.values import Tools, tool_schemas
+from pymoe.engine.steering import Patches, Replay
 from pymoe.errors import InputError
 from pymoe.generation.sampler import Sampling
+from pymoe.schedules.rules import ExpertLayers
 
 Stops = str | Iterable[str] | None
 Messages = Sequence[Mapping[str, Any]]
@@ -16,7 +18,7 @@ Messages = Sequence[Mapping[str, Any]]
 LogitsHook = Callable[[list[int], np.ndarray], np.ndarray | None]
 
 _SWITCHES = (
-    *("include_stop_str_in_output", "skip_special_tokens", "ignore_eos", "cache_prompt"),
+    *("include_stop_str_in_output", "skip_special_tokens", "ignore_eos", "cache_prompt", "return_routed_experts"),
     *("parallel_tool_calls", "enable_thinking", "continue_final_message"),
 )
 
@@ -27,6 +29,7 @@ _NOT_EVERYWHERE = {
     "score_from": (None, "submit, whose streams have prompt_logprobs"),
     "logprobs": (False, "generate"),
     "top_logprobs": (0, "generate"),
+    "return_routed_experts": (False, "generate"),
 }
 
 
@@ -57,6 +60,11 @@ class Request:
     draft: str | None = None
     cache_prompt: bool = True
     cache_salt: str | None = None
+    prompt_expert_layers: ExpertLayers | None = None
+    add: Patches | None = None
+    replace: Patches | None = None
+    replay: Replay = None
+    return_routed_experts: bool = False
     sampling: Mapping[str, Any] = field(default_factory=dict)
 
     # For conversations alone.

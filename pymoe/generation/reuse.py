@@ -7,6 +7,7 @@ only at checkpoints. Each of those ends a step early and holds memory, so they a
 import sys
 from collections.abc import Iterator, Sequence
 
+from pymoe.engine.picks import Picks
 from pymoe.engine.runner import Runner
 from pymoe.generation.job import Job
 from pymoe.generation.prefix_files import PrefixFiles
@@ -38,7 +39,9 @@ class PrefixReuse:
         """Give a job the longest prefix that there is. False if one of the `readers` will soon have a longer."""
         if job.context is None:
             job.context = self._runner.context(job.schedule)
+            job.context.picks = Picks() if job.request.return_routed_experts else None
         if job.is_private:
+            self._runner.steer(job.context, job.stretches)
             return True
         prompt, earlier = job.checkpoints.prompt, []
         if self._is_cached(job):
@@ -51,10 +54,11 @@ class PrefixReuse:
                 peer.checkpoints.likely.add(shared[peer])
                 return False
         in_memory = len(job.context)
-        if self.files and self._is_cached(job):
+        if self.files and self._is_stored(job):
             stored = self.files.prefixes(prompt.scope)
             job.context = self.files.find(stored, prompt, job.ids, job.context)
             earlier += stored.values()
+        self._runner.steer(job.context, job.stretches)
         earlier += [peer.checkpoints.prompt for peer in active if shared[peer] and peer.has_begun]
         common, instead = _parting(prompt, earlier)
         if not job.sampled:
@@ -93,12 +97,16 @@ class PrefixReuse:
     def _is_cached(self, job: Job) -> bool:
         return self.is_on and job.request.cache_prompt and not job.is_private
 
+    def _is_stored(self, job: Job) -> bool:
+        """The files have no place for the experts that ran."""
+        return self._is_cached(job) and not job.request.return_routed_experts
+
     def _keep(self, job: Job, is_guess: bool = False) -> None:
         if job.context and self.cache.max_bytes and self._is_cached(job):
             self.cache.keep(job.prefix(len(job.context)), job.context, job.checkpoints, is_guess)
 
     def _save(self, job: Job) -> None:
-        if job.context and self.files and self._is_cached(job):
+        if job.context and self.files and self._is_stored(job):
             self.files.save(job.prefix(len(job.context)), job.context)
 
     def _borrow(self, job: Job, peer: Job) -> int:
@@ -120,7 +128,7 @@ class PrefixReuse:
             places.likely.add(parting - PARTING_MARGIN if parting - start > 2 * PARTING_MARGIN else start)
         places.guessed = {
             guess
-            for guess in _guesses(start, len(places.prompt.labels))
+            for guess in _guesses(start, len(places.prompt.ids))
             if not any(0 <= guess - place < LEAST_GAP // 4 for place in places.likely)
         }
         places.in_reply = job.sampled + LEAST_GAP if self.cache.max_bytes else sys.maxsize
@@ -129,11 +137,11 @@ class PrefixReuse:
 
 def _parting(prompt: Prefix, earlier: Sequence[Prefix]) -> tuple[int, tuple[int, ...]]:
     """How much the prompt shares with the closest of the `earlier` sequences, and how that one goes on."""
-    closest = max(earlier, key=lambda other: (prompt.shared(other), len(other.labels)), default=None)
-    if closest is None or closest.scope != prompt.scope:
+    own = [other for other in earlier if other.scope == prompt.scope]
+    if (closest := max(own, key=lambda other: (prompt.shared(other), len(other.ids)), default=None)) is None:
         return 0, ()
     common = prompt.shared(closest)
-    return common, tuple(closest.labels[common : common + _SHOWN].tolist()) if common < len(prompt.labels) else ()
+    return common, tuple(closest.ids[common : common + _SHOWN].tolist()) if common < len(prompt.ids) else ()
 
 
 def _guesses(start: int, end: int) -> Iterator[int]:

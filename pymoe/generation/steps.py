@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymoe import interrupts
+from pymoe.engine.cache import Context
 from pymoe.engine.layout import TENTATIVE
+from pymoe.engine.picks import widened
 from pymoe.engine.runner import Runner
 from pymoe.engine.step import Piece
 from pymoe.errors import InputError, PymoeError
@@ -77,7 +79,7 @@ class Steps:
         assert job.context is not None
         start = len(job.context)
         first_wanted = max(start, job.scored - 1)
-        stop = min(start + min(most, self._runner.step_tokens(start)), len(job.ids), first_wanted + rows)
+        stop = min(start + min(most, self._runner.step_tokens(job.context)), len(job.ids), first_wanted + rows)
         tentative = 0
         if checkpoint := self._reuse.next_checkpoint(job, start, stop):
             stop = min(stop, checkpoint + TENTATIVE)
@@ -136,6 +138,8 @@ class Steps:
             job.advance(logits[row])
         self.totals.generated_tokens += job.sampled - before
         if job.finish_reason:
+            if job.request.return_routed_experts:
+                self._gather_experts(job, piece.context)
             return
         try:
             for drafter in job.drafters:
@@ -144,6 +148,15 @@ class Steps:
             job.drafters = []
         if job.sampled >= job.checkpoints.in_reply:
             self._reuse.keep_reply(job)
+
+    def _gather_experts(self, job: Job, context: Context) -> None:
+        """Give a finished job the experts of all its tokens, as in a trace. The last token may have yet to run."""
+        if job.unread:
+            self._runner.step([Piece(context, job.ids[-1:], wanted=0, tentative=1)])
+        assert context.picks
+        for layer, experts in context.picks.table(self._runner.graph.mixtures, len(context)).items():
+            count = max(stretch.schedule[layer] for stretch in job.stretches if stretch.start < len(context))
+            job.experts[layer] = widened(experts, count, -1)
 
     def _read(self, job: Job, piece: Piece, logits: np.ndarray, row: int) -> None:
         """Record a piece of a prompt, and sample after its last."""

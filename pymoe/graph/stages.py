@@ -16,8 +16,13 @@ class Plan:
     tail: frozenset[Op]
 
 
-def plan_stages(graph: Graph, output: Op, kept: Collection[Op] = (), experts_apart: bool = False) -> Plan:
-    """`kept` ops run for every token. With `experts_apart`, a routed "glu" and its "down" are stages of their own."""
+def plan_stages(
+    graph: Graph, output: Op, kept: Collection[Op] = (), experts_apart: bool = False, patched: Collection[Op] = ()
+) -> Plan:
+    """`kept` ops run for every token. With `experts_apart`, a routed "glu" and its "down" are stages of their own.
+
+    What a `patched` op writes is read only in later stages, so that Python can change it first.
+    """
     for_all = _with_sources(graph, {op for op in graph.ops if op.kind in REMEMBERING_KINDS} | set(kept))
     needed = _with_sources(graph, for_all | {output})
 
@@ -29,6 +34,8 @@ def plan_stages(graph: Graph, output: Op, kept: Collection[Op] = (), experts_apa
             continue
         level = max((levels.get(source, 0) for source in op.sources), default=0)  # a cache may be another graph's
         level = levels[op] = (level + 1) | 1 if op.kind in WIDE_KINDS else level + level % 2
+        if op in patched:
+            levels[op] |= 1
         if experts_apart and op.kind == Kind.DOWN:
             stages[level, number, 0].append(op.sources[0])
             stages[level, number, 1].append(op)

@@ -91,7 +91,11 @@ def test_damage_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (MAGIC + b"\1", MAGIC + b"\2", "version 2; this pymoe reads version 1"),
+        (MAGIC + b"\2", MAGIC + b"\3", "version 3; this pymoe reads versions 1 to 2"),
+        (b'"start": 0', b'"start": 1', "header"),
+        (b'"schedule": 0', b'"schedule": 7', "header"),
+        (b'"blk.0.out": [64]', b'"blk.0.out": [-1]', "ends too soon"),
+        (b'"blk.0.out"', b'"blk.7.out"', "no value is named"),
         (b'"length": 5', b'"length": 9', "ends too soon|not in the vocabulary"),
         (b'"length": 5', b'"length":-5', "header"),
         (np.int32(IDS[:5]).tobytes(), np.int32([1, 2, 3, 4, 320]).tobytes(), "not in the vocabulary"),
@@ -100,7 +104,8 @@ def test_damage_is_refused(tmp_path):
 )
 def test_a_good_checksum_does_not_excuse_bad_content(old, new, message, tmp_path):
     model, path = load("qwen3moe"), tmp_path / "s"
-    saved(model, path, expert_layers=1)
+    (session := model.session(1)).eval(IDS[:5], add={"blk.0.out": np.ones(64)})
+    session.save(path)
     content = path.read_bytes()[:-32].replace(old, new)
     path.write_bytes(content + hashlib.sha256(content).digest())
     with pytest.raises(pymoe.InputError, match=message):

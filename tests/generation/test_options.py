@@ -54,6 +54,11 @@ EFFECTS = {
     "cache_prompt": (False, {}),
     "cache_salt": ("new", {}),
     "expert_layers": (1, {"logprobs": True}),
+    "prompt_expert_layers": (1, {"logprobs": True}),
+    "add": ({"blk.0.out": [1] * 64}, {"logprobs": True}),
+    "replace": ({"blk.0.out": [1] * 64}, {"logprobs": True}),
+    "replay": ("one expert for each of the prompt's tokens", {"logprobs": True}),
+    "return_routed_experts": (True, {}),
     "tools": (TOOLS, {}),
     "tool_choice": ("none", {"tools": TOOLS}),
     "parallel_tool_calls": (False, saying(f"{CALL}\n{CALL}") | {"tools": TOOLS}),
@@ -102,7 +107,7 @@ def outcome(model, call, options):
     for given in CALLS[call](model, **options | ({"logits_processor": lean} if text else {})):
         reply, is_stream = (given.result(), True) if isinstance(given, pymoe.Stream) else (given, False)
         facts = reply, reply.tokens, reply.prompt_tokens, reply.logprobs, reply.usage, reply.timings.drafted_tokens > 0
-        seen.append((*facts, is_stream and given.prompt_logprobs))
+        seen.append((*facts, list(reply.experts), is_stream and given.prompt_logprobs))
     return seen
 
 
@@ -114,7 +119,9 @@ def test_the_table_has_every_option():
 def test_an_option_takes_effect_or_is_refused_by_name(model, name):
     (value, others), obeying = EFFECTS[name], []
     for call in CALLS:
-        value = "chat" in call if name == "skip_special_tokens" else f"new {call}" if name == "cache_salt" else value
+        prompt = model.apply_template(MESSAGES) if "chat" in call else model.tokenize(TEXT)
+        own = {"skip_special_tokens": "chat" in call, "cache_salt": call, "replay": {0: [[1]] * len(prompt)}}
+        value = own.get(name, value)
         try:
             outcome(model, call, USUAL | others | {"max_tokens": 1})  # to fill the prefix cache
             changed = outcome(model, call, USUAL | others | {name: value})
@@ -135,7 +142,7 @@ def test_an_unknown_option_is_refused(model, call):
 
 def test_an_assignment_takes_effect_or_is_refused():
     model = pymoe.load(model_path("qwen3moe"), threads=1)
-    settable = {"Model.schedule", "Model.ctx_size", "Session.ctx_size"}
+    settable = {"Model.schedule", "Model.ctx_size", "Session.schedule", "Session.ctx_size"}
     for owner in model.session(), model.submit(["a"])[0], model:
         for name in [name for name in dir(owner) if not name.startswith("_")] + ["temperature"]:
             if f"{type(owner).__name__}.{name}" not in settable and not callable(getattr(owner, name, None)):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from prompts import GREEDY, alone, begin, ids, load, say
 
 import pymoe
-from pymoe.engine.cache import Buffer
+from pymoe.engine.buffers import Buffer
 from pymoe.generation.prefixes import default_cache_bytes
 from pymoe.generation.stream import results
 

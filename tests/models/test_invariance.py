@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from small_models import MODELS, widened
 
 import pymoe
-from pymoe.engine.cache import BufferPool
+from pymoe.engine.buffers import BufferPool
 from pymoe.engine.step import Piece
 from pymoe.kernels._kernels import supported
 

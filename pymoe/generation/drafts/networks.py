@@ -166,7 +166,7 @@ def _append(runner: Runner, own: Context, ids: list[int], fed: np.ndarray | None
     """Any number of tokens, with the states that go with them. Returns those of the last token, if `wanted`."""
     start = 0
     while True:
-        stop = start + runner.step_tokens(len(own))
+        stop = start + runner.step_tokens(own)
         # A head that is padded further than this network's may give ids that it lacks.
         piece = Piece(own, [min(id, runner.vocab_size - 1) for id in ids[start:stop]], wanted * (stop >= len(ids)))
         states = runner.states([piece], feed=None if fed is None else fed[start:stop])

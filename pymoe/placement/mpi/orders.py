@@ -9,6 +9,7 @@ import numpy as np
 from pymoe._version import __version__
 from pymoe.engine.engine import Engine
 from pymoe.engine.step import Taps
+from pymoe.engine.stretches import Patch
 from pymoe.placement.choice import Placement
 from pymoe.schedules.schedule import Schedule
 
@@ -44,6 +45,8 @@ class Append(NamedTuple):
     wanted: int
     forced: Mapping[int, np.ndarray] | None
     tentative: int
+    patches: Sequence[Patch]
+    records: bool
 
 
 class Step(NamedTuple):
