@@ -7,62 +7,98 @@ from functools import cache
 
 import numpy as np
 
+from pymoe.checkpoints.qkv_shards import with_row_factors
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import F32, Rows, Weight
 from pymoe.errors import ModelError
 from pymoe.files.formats import format_named
 
-#: Scales of activations and of the KV cache, which engines that compute in FP8 need. They do not concern the weights.
-_UNUSED_SCALE = re.compile(r"(?:[._]activation_scale|[._]input_scale|\.[kv]_scale)$")
-_SCALES = re.compile(r"(?:_scales|_scale_inv|\.scale|(?<=\.weight)_scale)$")
+#: Scales of activations and of the KV cache, which engines that compute in FP8 need, and the shape of packed codes.
+_UNUSED = re.compile(r"(?:[._]activation_scale|[._]input_scale|\.[kv]_scale|\.qscale_act|\.weight_shape)$")
+_EXPECTED = "expected floats, FP8, MXFP4 or symmetric INT4"
+#: From the end of the scales' name to the ends that their codes' name may have. The first that fits is taken.
+_ENDINGS = {
+    "_scales": ("_blocks",),
+    "_scale_inv": ("",),
+    ".weight_scale": (".weight", ".weight_packed"),
+    ".qscale_weight": (".weight",),
+    ".scale": (".weight",),
+}
 
 
 def fp8_tile(settings: Settings) -> list[int]:
-    """The rows and columns that share a factor, where a matrix has several. Refuses any quantisation but ours."""
+    """The rows and columns that share a factor, where a matrix has several. Refuses quantisations that we lack."""
     quantization = settings.section("quantization_config")
-    method, tile = quantization.text("quant_method", default=""), quantization.counts("weight_block_size", [128, 128])
-    if method == "compressed-tensors" and quantization.text("format", default="") == "float-quantized":
-        groups = quantization.section("config_groups")
-        schemes = [groups.section(name).section("weights") for name in groups.values]
-        tiles = [scheme.counts("block_structure") for scheme in schemes if "block_structure" in scheme]
-        if all(scheme.count("num_bits") == 8 and "group_size" not in scheme for scheme in schemes):
-            return next(iter(tiles), tile)
-    if method in ("", "mxfp4", "fp8", "mxfp8") or (method, quantization.values.get("quant_algo")) == (
-        "modelopt",
-        "FP8",
-    ):
+    method = quantization.text("quant_method", default="")
+    tile = quantization.counts("weight_block_size", [1, 32] if method == "mxfp8" else [128, 128])
+    if method in ("", "mxfp4", "fp8", "mxfp8"):
         return tile
-    raise ModelError(f"{settings.path}: the weights are quantised with {method:.60}; expected floats, MXFP4 or FP8")
+    kind = quantization.text("quant_algo", "format", default="")
+    groups = quantization.section("config_groups")
+    schemes = [groups.section(name).section("weights") for name in groups.values]
+    if method == "modelopt" and kind.startswith("FP8"):
+        return tile
+    if method == "compressed-tensors" and schemes and all(_is_readable(kind, scheme) for scheme in schemes):
+        return next((scheme.counts("block_structure") for scheme in schemes if "block_structure" in scheme), tile)
+    found = f"{method} {kind}".strip()
+    raise ModelError(f"{settings.path}: the weights are quantised with {found:.60}; {_EXPECTED}")
+
+
+def _is_readable(format: str, scheme: Settings) -> bool:
+    """For one group of matrices in a compressed-tensors checkpoint."""
+    bits, is_grouped = scheme.count("num_bits"), "group_size" in scheme
+    if format == "float-quantized":
+        return bits == 8 and not is_grouped
+    is_plain = scheme.flag("symmetric", True) and scheme.values.get("actorder") not in (True, "group", "dynamic")
+    return format in ("mxfp4-pack-quantized", "pack-quantized") and bits == 4 and is_plain
 
 
 def plain_names(names: Collection[str]) -> set[str]:
     """The names that `join_scales` will leave, for when only the index is known."""
-    scales = {name for name in names if _codes_of(name) in names or _UNUSED_SCALE.search(name)}
-    return {name.removesuffix("_blocks") for name in names if name not in scales}
+    _refuse_nvfp4(names)
+    return {_plain(name) for name in names if not _codes_of(name, names) and not _UNUSED.search(name)}
 
 
 def join_scales(weights: dict[str, Weight], settings: Settings) -> dict[str, Weight]:
     """The same tensors, with each such pair made one under the name that it has in a plain checkpoint."""
-    tile, joined = fp8_tile(settings), {name: each for name, each in weights.items() if not _UNUSED_SCALE.search(name)}
+    _refuse_nvfp4(weights)
+    tile = fp8_tile(settings)
+    if "qkv_shards" in settings and tile and tile[0]:
+        weights = with_row_factors(weights, settings, tile[0])
+    joined = {name: each for name, each in weights.items() if not _UNUSED.search(name)}
     for name, scales in weights.items():
-        if (partner := _codes_of(name)) not in joined or name not in joined:
+        if name not in joined or not (partner := _codes_of(name, joined)):
             continue
         codes = joined.pop(partner)
         del joined[name]
         if name.endswith("_scales"):
-            joined[partner.removesuffix("_blocks")] = _mxfp4(name, codes, scales)
+            weight = _mxfp4(name, codes, scales)
         elif codes.format.name == "I8":
-            joined[partner] = _fp4(name, codes, scales)
+            weight = _fp4(name, codes, scales)
+        elif codes.format.name == "I32":
+            weight = _int4(name, codes, scales)
         else:
-            joined[partner] = _fp8(name, codes, _as_factors(scales), tile)
+            weight = _fp8(name, codes, _as_factors(scales), tile)
+        joined[_plain(partner)] = weight
     return joined
 
 
-def _codes_of(name: str) -> str:
-    """The name of the codes, if `name` could be that of their scales."""
-    if not (ending := _SCALES.search(name)):
-        return ""
-    return name[: ending.start()] + {"_scales": "_blocks", ".scale": ".weight"}.get(ending[0], "")
+def _refuse_nvfp4(names: Collection[str]) -> None:
+    """Some such checkpoints do not say so in config.json, but only NVFP4 has scales of scales."""
+    for name in names:
+        if name.endswith(".weight_scale_2"):
+            raise ModelError(f"{name} shows that the weights are quantised with NVFP4; {_EXPECTED}")
+
+
+def _codes_of(name: str, names: Collection[str]) -> str:
+    """The name of the codes whose scales `name` holds. It is empty for any other tensor."""
+    ending = next(filter(name.endswith, _ENDINGS), "")
+    candidates = (name.removesuffix(ending) + other for other in _ENDINGS.get(ending, ()))
+    return next((candidate for candidate in candidates if candidate in names), "")
+
+
+def _plain(name: str) -> str:
+    return name.removesuffix("_blocks").removesuffix("_packed")
 
 
 def _as_factors(scales: Weight) -> Weight:
@@ -83,6 +119,20 @@ def _fp4(name: str, codes: Weight, scales: Weight) -> Weight:
         return _mxfp4_rows(codes.read(0, rows), scales.read(0, rows))
 
     return Weight(format_named("MXFP4"), (codes.height, 2 * codes.width), read)
+
+
+def _int4(name: str, codes: Weight, scales: Weight) -> Weight:
+    """Words of eight nibbles, lowest first and offset by 8, with a factor for each group of columns in a row."""
+    width = 8 * codes.width
+    if len(codes.shape) != 2 or scales.shape != (codes.height, scales.width) or width % scales.width:
+        raise ModelError(f"{name} has shape {scales.shape} and its codes {codes.shape}; expected equal groups in a row")
+
+    def read(_: int, rows: Rows) -> np.ndarray:
+        pairs, factors = codes.read(0, rows), scales.values(0, rows)
+        groups = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*factors.shape, -1)
+        return ((groups - np.float32(8)) * factors[..., None]).reshape(-1, width)
+
+    return Weight(F32, (codes.height, width), read)
 
 
 def _mxfp4_rows(pairs: np.ndarray, scales: np.ndarray) -> np.ndarray:
@@ -120,7 +170,9 @@ def _fp8_values() -> np.ndarray:
 def _fp8(name: str, codes: Weight, scales: Weight, tile: list[int]) -> Weight:
     """E4M3 codes, with a factor for each tile, each row, each matrix of a stack, or the whole tensor."""
     stack, height, width = codes.shape[:-2], codes.height, codes.width
-    tiles = [*([tile] if len(tile) == 2 and all(tile) else []), [1, width], [height, width]]
+    if len(codes.shape) == 2 and len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):  # as ModelOpt shapes them
+        scales = scales.computed(lambda factors: factors[:, 0, :, 0])
+    tiles = [*([[1, tile[1]], tile] if len(tile) == 2 and all(tile) else []), [1, width], [height, width]]
     grids = {(*stack, -(-height // rows), -(-width // columns)): (rows, columns) for rows, columns in tiles}
     # Factors may lack their last dimensions of 1. A single one serves a whole stack.
     shape = (*scales.shape, 1, 1)[: max(len(codes.shape), len(scales.shape))]

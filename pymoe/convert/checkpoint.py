@@ -21,7 +21,9 @@ from pymoe.models import family_of
 from pymoe.models.family import Family
 
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
-_NOT_TEXT = re.compile(r"(?:vision|visual|audio|embed_vision|embed_audio|multi_modal)|.*\.rotary_emb\.inv_freq$")
+_NOT_TEXT = re.compile(
+    r"(?:vision|visual|audio|speech_|embed_vision|embed_audio|multi_modal)|.*\.rotary_emb\.inv_freq$"
+)
 _NAME = re.compile(r"(?:layers\.(?P<block>[0-9]{1,9})\.)?(?P<stem>.*?)(?P<suffix>\.weight|\.bias|)", re.DOTALL)
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]{1,9}(?=\.)")
 _READABLE = ("F64", "F32", "F16", "BF16", "MXFP4", "I32")
@@ -41,9 +43,8 @@ class Description:
         fp8_tile(self.settings)
 
     def check_settings(self) -> None:
-        """Refuse the settings that conversion would. Those of a family that regroups its tensors depend on them."""
-        if self.family.regroup is Family.regroup:
-            self.family.keys(self.settings)
+        """Refuse the settings that conversion would."""
+        self.family.keys(self.settings)
 
     def check_index(self) -> None:
         """Refuse the missing layers and unknown tensors that an index of shards shows, unless the family regroups."""
@@ -83,8 +84,9 @@ class Checkpoint(Description):
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         super().__init__(folder)
-        stored = join_scales(read_weights(self.folder), self.settings)
-        weights = {name: weight for old, weight in stored.items() if (name := self._text_name(old))}
+        #: Under the checkpoint's own names, with each quantised matrix's codes and factors as one.
+        self.stored = join_scales(read_weights(self.folder), self.settings)
+        weights = {name: weight for old, weight in self.stored.items() if (name := self._text_name(old))}
         self.settings = self.family.regroup(weights, self.settings)
         self._count_blocks(weights)
 

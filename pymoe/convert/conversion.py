@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from pymoe.convert.checkpoint import Checkpoint
 from pymoe.convert.imatrix import ImportanceFile
 from pymoe.convert.recipes import MXFP4_FILE_TYPE, RECIPES, Recipe, choose_formats, recipe_named
 from pymoe.convert.vocabulary import sampling_keys, vocabulary_keys
+from pymoe.crew import Crew
 from pymoe.errors import InputError, ModelError
 from pymoe.files.atomic import refuse_replacing
 from pymoe.files.config import Config
@@ -93,7 +94,7 @@ class Conversion:
             for matrix in range(weight.count)
             for rows in runs[name]
         )
-        with ThreadPoolExecutor(self.threads) as workers, threadpool_limits(1):
+        with Crew(self.threads) as workers, threadpool_limits(1):
             pieces = _in_order(workers, jobs, ahead=2 * self.threads)
             tensors = {
                 name: PendingTensor(

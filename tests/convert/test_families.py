@@ -98,6 +98,7 @@ def test_fp8_matrices_meet_the_factors_of_their_tiles(tmp_path):
     assert np.array_equal(tensors["blk.0.attn_v_b.weight"].data.view("<f4")[1], expected[96:])
 
 
+MODELOPT_TILES = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "weight_block_size": [2, 8]}
 FLOAT_QUANTIZED = {"format": "float-quantized", "config_groups": {"all": {"weights": {"num_bits": 8}}}}
 
 
@@ -111,6 +112,8 @@ FLOAT_QUANTIZED = {"format": "float-quantized", "config_groups": {"all": {"weigh
         ({"quant_method": "fp8", "weight_block_size": [8, 8]}, "_scale_inv", (4, 1, 2), (4, 1, 2)),
         ({"quant_method": "mxfp8", "weight_block_size": [1, 8]}, "_scale_inv", (4, 6, 2), (4, 6, 2)),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "_scale", (1, 1), ()),
+        (MODELOPT_TILES, "_scale", (3, 2), (3, 1, 2, 1)),
+        ({"quant_method": "fp8", "weight_block_size": [2, 8]}, ".qscale_weight", (3, 2), (3, 2)),
         ({"quant_method": "compressed-tensors", **FLOAT_QUANTIZED}, "_scale", (6, 1), (6, 1)),
         ({"quant_method": "compressed-tensors", **FLOAT_QUANTIZED}, "_scale", (6, 1), (6,)),
     ],
@@ -121,8 +124,12 @@ def test_fp8_factors_by_tensor_expert_row_and_tile(method, suffix, shape, stored
     factors = (powers + 127).astype("u1") if method["quant_method"] == "mxfp8" else np.exp2(powers, dtype="<f4")
     tensors = {
         "w.weight": ("F8_E4M3", whole, (0x38 + 0x80 * signs).astype("u1").tobytes()),  # 1 and -1
-        f"w.weight{suffix}": ("U8" if factors.dtype == "u1" else "F32", stored_shape, factors.tobytes()),
-        **dict.fromkeys(("w.activation_scale", "w.input_scale", "self_attn.k_scale"), ("F32", (), bytes(4))),
+        "w" + (suffix if suffix[0] == "." else f".weight{suffix}"): (
+            "U8" if factors.dtype == "u1" else "F32",
+            stored_shape,
+            factors.tobytes(),
+        ),
+        **dict.fromkeys(("w.activation_scale", "w.input_scale", "w.qscale_act", "a.k_scale"), ("F32", (), bytes(4))),
     }
     write_safetensors(tmp_path / "model.safetensors", tensors)
     joined = join_scales(read_weights(tmp_path), Settings({"quantization_config": method}, tmp_path))
@@ -130,6 +137,54 @@ def test_fp8_factors_by_tensor_expert_row_and_tile(method, suffix, shape, stored
     found = np.stack([joined["w.weight"].values(matrix, slice(1, 5)) for matrix in range(joined["w.weight"].count)])
     wanted = (1 - 2 * signs) * np.kron(np.exp2(powers), np.ones(np.floor_divide(whole, shape)))
     assert np.array_equal(found, wanted.reshape(-1, 6, 16)[:, 1:5])
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_fp8_attention_that_was_quantised_shard_by_shard(fused, tmp_path):
+    """Each of 2 shards has 4 heads of Q, and one of K and V, in tiles of 4 rows. V's first rows share a tile with K."""
+    random, sizes = np.random.default_rng(0), [24, 6, 4]
+    signs, factors = random.integers(0, 2, (2, 34, 8)), random.uniform(1, 2, (2, 9, 2)).astype("<f4")
+    codes, values = (0x38 + 0x80 * signs).astype("u1"), (1 - 2 * signs) * factors.repeat(4, 1).repeat(4, 2)[:, :34]
+    wanted = [part.reshape(-1, 8) for part in np.split(values, np.cumsum(sizes[:2]), 1)]
+    parts = zip("qkv", np.split(codes, [24, 30], 1), np.split(factors, [6, 8], 1), strict=True)
+    tensors = {}
+    for kind, matrix, scales in [("qkv", codes, factors)] if fused else parts:
+        tensors[f"a.{kind}_proj.weight"] = "F8_E4M3", (matrix.size // 8, 8), matrix.tobytes()
+        tensors[f"a.{kind}_proj.weight_scale_inv"] = "F32", (scales.size // 2, 2), scales.tobytes()
+    write_safetensors(tmp_path / "model.safetensors", tensors)
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}, "qkv_shards": 2}
+    settings = Settings(config | {"num_attention_heads": 8, "head_dim": 6, "v_head_dim": 4}, tmp_path)
+    joined = join_scales(read_weights(tmp_path), settings)
+    found = [joined[f"a.{kind}_proj.weight"].values() for kind in (["qkv"] if fused else "qkv")]
+    assert np.array_equal(np.concatenate(found), np.concatenate(wanted))
+    with pytest.raises(ModelError, match="expected 4 equal shards"):
+        join_scales(read_weights(tmp_path), settings.but(qkv_shards=4))
+
+
+def four_bits(format, **scheme):
+    groups = {"all": {"weights": {"num_bits": 4, "group_size": 32} | scheme}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+@pytest.mark.parametrize("format", ["pack-quantized", "mxfp4-pack-quantized"])
+def test_packed_nibbles_meet_the_factors_of_their_groups(format, tmp_path):
+    random = np.random.default_rng(0)
+    codes, powers = random.integers(0, 16, (6, 64)), random.integers(-4, 4, (6, 2))
+    words = (codes.reshape(6, 8, 8) << 4 * np.arange(8)).sum(-1).astype("<u4").tobytes()
+    if format == "pack-quantized":
+        values, packed, scale = (
+            codes - 8,
+            ("I32", (6, 8), words),
+            ("F32", (6, 2), np.exp2(powers, dtype="<f4").tobytes()),
+        )
+    else:
+        values = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()[codes]
+        packed, scale = ("U8", (6, 32), words), ("U8", (6, 2), (powers + 127).astype("u1").tobytes())
+    tensors = {"w.weight_packed": packed, "w.weight_scale": scale, "w.weight_shape": ("I32", (2,), bytes(8))}
+    write_safetensors(tmp_path / "model.safetensors", tensors)
+    joined = join_scales(read_weights(tmp_path), Settings({"quantization_config": four_bits(format)}, tmp_path))
+    assert joined.keys() == plain_names(tensors) == {"w.weight"}
+    assert np.array_equal(joined["w.weight"].values(0, slice(1, 5)), (values * np.exp2(powers).repeat(32, 1))[1:5])
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
@@ -161,7 +216,10 @@ def test_a_draft_block_that_was_stripped_is_not_announced(tmp_path):
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 0}}, "rope_freqs"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
-        ("llama", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "modelopt"),
+        ("llama", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "modelopt NVFP4"),
+        ("llama", {"quantization_config": four_bits("nvfp4-pack-quantized")}, "nvfp4"),
+        ("llama", {"quantization_config": four_bits("pack-quantized", symmetric=False)}, "symmetric INT4"),
+        ("llama", {"quantization_config": four_bits("pack-quantized", actorder="group")}, "pack-quantized"),
         ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen2moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
@@ -181,6 +239,7 @@ def test_settings_that_cannot_be_kept_are_refused(case, changes, mention, tmp_pa
     [
         (lambda tensors: tensors.pop("model.layers.1.mlp.experts.3.up_proj.weight"), "for 7 experts"),
         (lambda tensors: tensors.update({"model.layers.0.novel.weight": ("F32", [1], bytes(4))}), "novel.weight"),
+        (lambda tensors: tensors.update({"lm_head.weight_scale_2": ("F32", [], bytes(4))}), "with NVFP4"),
         (lambda tensors: tensors.update({"model.norm.weight": ("I32", [64], bytes(256))}), "I32"),
         (lambda tensors: tensors.update({"model.norm.weight": ("F32", [64], bytes(8))}), "8 bytes"),
         (lambda tensors: tensors.update({"model.norm.weight": ("F32", [-1], b"")}), "malformed"),
