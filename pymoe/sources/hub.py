@@ -6,7 +6,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,7 @@ from pymoe.checkpoints.safetensors import INDEX, WHOLE, read_index, refuse_adapt
 from pymoe.convert.checkpoint import Checkpoint, Description
 from pymoe.convert.recipes import recipe_named
 from pymoe.convert.vocabulary import sampling_keys, vocabulary_keys
+from pymoe.crew import Crew
 from pymoe.engine.engine import Engine
 from pymoe.errors import ModelError, PymoeError
 from pymoe.files.model_file import ModelFile
@@ -74,7 +74,7 @@ def download_settings(downloads: Downloads) -> Path:
 
 def download_headers(source: Wanted, folder: Path) -> dict[str, Path]:
     """Stand-ins for each of the repository's GGUF models, by name. The one that `download` would take is first."""
-    with _quiet_client(progress=False), _explained(source.place), ThreadPoolExecutor(8) as threads:
+    with _quiet_client(progress=False), _explained(source.place), Crew(8) as threads:
         listing = huggingface_hub.model_info(source.place)
         names = [file.rfilename for file in listing.siblings or ()]
         if (chosen := _choose(source, names, heads=False)[0]) == "config.json":
@@ -120,7 +120,7 @@ def _check_gguf(repository: str, shards: list[str], override_kv: Mapping[str, An
 @contextmanager
 def _stand_ins(repository: str, names: list[str]) -> Iterator[Path | None]:
     """A temporary folder with those files' headers. It is None if the files are small, or are already here."""
-    with ThreadPoolExecutor(8) as threads, tempfile.TemporaryDirectory() as scratch:
+    with Crew(8) as threads, tempfile.TemporaryDirectory() as scratch:
         files = threads.map(partial(huggingface_hub.hf_hub_download, repository, dry_run=True), names)
         if sum(file.file_size for file in files if file.will_download) <= _SMALL_BYTES:
             yield None

@@ -161,6 +161,8 @@ def _resolve_local(source: Source, progress: bool, heads: bool) -> Path:
     folder = path.resolve()
     files = sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".json", ".jinja"))
     files += sorted(folder.glob("additional_chat_templates/*.jinja"))
+    if not (folder / "tokenizer.json").exists():
+        files += sorted(file for pattern in ("merges.txt", "*tiktoken*") for file in folder.glob(pattern))
     state = _digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
     entry = cache_folder() / _CACHE_VERSION / "folders" / f"{folder.name[:48]}-{_digest(str(folder))}" / source.type
     converted = entry / f"{state}.gguf"
@@ -235,8 +237,8 @@ def _once(entry: Path, find: Callable[[], Path | None], make: Callable[[], Path]
     with FileLock(entry.with_name(f"{entry.name}.lock")):
         if found := find():
             return found
-        # These are out of date, or were left half-written by a process that was killed.
-        for stale in {*entry.glob("*.gguf"), *entry.glob(".*")}:
+        # These are out of date, or were left by a process that was killed. Writing sweeps its working folder away.
+        for stale in filter(Path.is_file, {*entry.glob("*.gguf"), *entry.glob(".*")}):
             stale.unlink()
         return make()
 
