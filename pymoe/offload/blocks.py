@@ -1,8 +1,8 @@
 """Fitting our experts and a schedule into transformers' MoE blocks, whose routers stay as they are."""
 
 import copy
-import re
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,30 +14,23 @@ from pymoe.graph.values import Mixture
 from pymoe.offload.compute import LayerChoice
 from pymoe.offload.module import floats
 
-_EXPERTS = re.compile(r"(?P<layer>(?:.*\.)?layers\.(?P<index>[0-9]+))\.(?:\w+\.)?experts")
 #: What the running decoder layer was told of its tokens' positions. Routers are not told.
 _positions: ContextVar[torch.Tensor | None] = ContextVar("positions", default=None)
 
 
-def moe_blocks(model: torch.nn.Module) -> dict[int, tuple[Any, Any]]:
-    """By index, the decoder layer and the module that has `experts` and a router. The two may be one."""
-    found = filter(None, (_EXPERTS.fullmatch(name) for name, _ in model.named_modules()))
-    return {
-        int(match["index"]): (model.get_submodule(match["layer"]), model.get_submodule(match[0].rpartition(".")[0]))
-        for match in found
-    }
-
-
 def fit(layer: Any, block: Any, experts: torch.nn.Module, mixture: Mixture, policy: Policy) -> None:
+    """Give a decoder layer's MoE block our experts, and make its router follow the policy."""
     block.experts = experts
     if dense := isinstance(block, Llama4TextMoe):
         block.__class__ = SparseLlama4Moe
     router = block.gate if hasattr(block, "gate") else block.router
     schedule, count = policy.schedule, policy.schedule[mixture.layer]
-    if schedule.options and (count or schedule.spared):
+    if mixture.fixed is not None:  # a table names each token's experts, so only a gain can apply
+        router.register_forward_hook(partial(_amplified, schedule.gains.get(mixture.layer, 1)))
+    elif schedule.options and (count or schedule.spared):
         choice = LayerChoice(mixture, policy)
         count = choice.slots
-        # Beam's block, not its router, applies the scale that our weights include.
+        # In some families the block, not its router, applies the scale that our weights include.
         router.register_forward_hook(_Rechoice(choice, 1 / getattr(block, "routed_scaling_factor", 1), dense))
         layer.register_forward_pre_hook(_note_positions, with_kwargs=True)
     if hasattr(router, "top_k"):
@@ -85,6 +78,11 @@ class _Rechoice:
         # One row may stand for the whole batch.
         flat = positions.flatten().tolist()
         return flat * (tokens // len(flat))
+
+
+def _amplified(gain: float, router: object, inputs: object, output: tuple[torch.Tensor, ...]) -> object:
+    logits, weights, ids = output
+    return logits, weights * gain, ids
 
 
 def _note_positions(layer: object, positional: object, named: dict[str, Any]) -> None:

@@ -1,19 +1,20 @@
-"""Loading a transformers model without its routed experts, and giving it ours."""
+"""A transformers model with pymoe's routed experts in place of its own."""
 
 import os
 from pathlib import Path
 from typing import Any, NoReturn
 
 import huggingface_hub
-import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from pymoe.checkpoints.safetensors import WHOLE, read_index
+from pymoe.convert.checkpoint import Description
 from pymoe.engine.policy import Policy
 from pymoe.engine.threads import workers
 from pymoe.errors import ModelError, PymoeError
 from pymoe.files.model_file import ModelFile
-from pymoe.offload.blocks import fit, moe_blocks
+from pymoe.offload.blocks import fit
 from pymoe.offload.compute import LayerExperts
+from pymoe.offload.dense import DenseModel
 from pymoe.offload.module import Experts
 from pymoe.offload.storage import checked_type
 from pymoe.offload.weights import CheckpointExperts
@@ -21,8 +22,6 @@ from pymoe.schedules.rules import ExpertLayers
 from pymoe.sources.paths import Source
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
-#: A config would take these for its own fields.
-_LOADING_ARGUMENTS = ("dtype", "torch_dtype", "quantization_config")
 
 
 def from_pretrained(
@@ -42,70 +41,54 @@ def from_pretrained(
     is_file = isinstance(experts, os.PathLike) or (isinstance(experts, str) and experts.lower().endswith(".gguf"))
     type = None if is_file or experts is None else checked_type(experts, ", None, or a GGUF file")
     workers(threads)  # refuses a bad count before the slow part
-    folder = _folder(checkpoint, transformers_arguments)
-    source = CheckpointExperts(folder)
-    if lack := source.checkpoint.family.transformers_lacks:
-        raise ModelError(f"{folder}: transformers {lack}; use pymoe.load")
     file = ModelFile(Path(experts).expanduser()) if is_file and experts else None
+    files = _Files(checkpoint, transformers_arguments)
+    description = Description(files.settings())
+    description.check_settings()
+    description.check_index()
+    dense = DenseModel(description, transformers_arguments)
+
+    source = CheckpointExperts(folder := files.weights())
     mapped = source.mapped(file) if file else None
     policy = Policy(source.schedule(expert_layers, rescale, file), source.mixtures)
-
-    loaded = _load_without_experts(folder, transformers_arguments)
-    model = loaded[0] if isinstance(loaded, tuple) else loaded  # as with `output_loading_info`
-    blocks = moe_blocks(model)
+    model, blocks, report = dense.load(source.checkpoint)
     if set(blocks) != set(source.mixtures):
         raise ModelError(f"{folder} has experts in layers {list(source.mixtures)}, but transformers in {list(blocks)}")
     for layer, network in (mapped or source.converted(type, threads)).items():
         fit(*blocks[layer], Experts._around(LayerExperts(network, threads)).eval(), source.mixtures[layer], policy)
     model.save_pretrained = _refuse_to_save
-    return loaded
+    return (model, report) if transformers_arguments.get("output_loading_info") else model
 
 
-def _folder(checkpoint: str | os.PathLike[str], arguments: dict[str, Any]) -> Path:
-    """Takes the arguments that concern finding the files."""
-    source, subfolder = Source.parse(checkpoint), arguments.pop("subfolder", "")
-    place, options = source.place, {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
-    if not source.is_local:
-        patterns = [os.path.join(subfolder, pattern) for pattern in ("*.json", "*.jinja", "model*.safetensors")]
+class _Files:
+    """A checkpoint's folder. From the Hub, its settings come first, so that a refusal costs no download of weights."""
+
+    def __init__(self, checkpoint: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
+        """Takes the `arguments` that concern finding the files."""
+        self._source, self._subfolder = Source.parse(checkpoint), arguments.pop("subfolder", "")
+        self._options = {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
+
+    def settings(self) -> Path:
+        self._folder = self._with("*.json", "*.jinja")
+        if not (self._folder / "config.json").is_file():
+            raise ModelError(
+                f"{self._folder} is not a checkpoint folder with a config.json; a GGUF file goes in `experts`"
+            )
+        return self._folder
+
+    def weights(self) -> Path:
+        return self._with(WHOLE, *{*read_index(self._folder, required=False).values()})
+
+    def _with(self, *patterns: str) -> Path:
+        place, wanted = self._source.place, [os.path.join(self._subfolder, pattern) for pattern in patterns]
+        if self._source.is_local:
+            return Path(place, self._subfolder)
         try:
-            place = huggingface_hub.snapshot_download(place, allow_patterns=patterns, **options)
+            snapshot = Path(huggingface_hub.snapshot_download(place, allow_patterns=wanted, **self._options))
         except Exception as error:  # those of the client's HTTP library have no narrower base in common
             raise ModelError(f"cannot get {place} from the Hugging Face Hub: {' '.join(str(error).split())}") from error
-    folder = Path(place, subfolder)
-    if not (folder / "config.json").is_file():
-        raise ModelError(f"{folder} is not a checkpoint folder with a config.json; a GGUF file goes in `experts`")
-    return folder
-
-
-def _load_without_experts(folder: Path, arguments: dict[str, Any]) -> Any:
-    """transformers builds a model with no memory behind it, and then reads only the tensors that the model has."""
-    loading = {name: arguments.pop(name) for name in _LOADING_ARGUMENTS if name in arguments}
-    # Code from the checkpoint could lay out its blocks in any way.
-    arguments["trust_remote_code"] = False
-    try:
-        config = arguments.pop("config", None)
-        if config is None:
-            config, arguments = AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **arguments)
-        usual = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    except (KeyError, ValueError) as error:
-        raise ModelError(f"transformers has no language model for {folder}: {str(error).splitlines()[0]}") from None
-    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
-        del config.quantization_config  # it concerns the experts alone
-
-    def build(model: PreTrainedModel, *positional: Any, **named: Any) -> None:
-        model.__class__ = usual
-        usual.__init__(model, *positional, **named)
-        for _, block in moe_blocks(model).values():
-            block.experts = torch.nn.Identity()
-        model._keys_to_ignore_on_load_unexpected = {r"\.experts\.", *(model._keys_to_ignore_on_load_unexpected or ())}
-
-    # transformers looks classes up by name and module.
-    hollow = type(usual.__name__, (usual,), {"__init__": build, "__module__": usual.__module__})
-
-    class Loader(AutoModelForCausalLM):
-        _model_mapping: Any = {type(config): hollow}  # noqa: RUF012
-
-    return Loader.from_pretrained(folder, config=config, **arguments | loading)
+        self._options["revision"] = snapshot.name  # the weights must come from the same commit
+        return snapshot / self._subfolder
 
 
 def _refuse_to_save(*arguments: object, **named: object) -> NoReturn:

@@ -1,12 +1,12 @@
 """Putting a stack of experts into a stored format, one matrix at a time."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from pymoe import system
 from pymoe.convert.recipes import format_for_width
+from pymoe.crew import Crew
 from pymoe.errors import InputError
 from pymoe.files.formats import Format
 from pymoe.kernels.quantize import WRITABLE
@@ -30,6 +30,6 @@ def stacked(
         data[expert] = encoded(expert, format)
 
     # Each thread holds one matrix at full precision. A quarter of the stack bounds them on machines with many cores.
-    with ThreadPoolExecutor(max(min(threads or system.default_threads(), count // 4), 1)) as pool:
+    with Crew(max(min(threads or system.default_threads(), count // 4), 1)) as pool:
         list(pool.map(fill, range(count)))
     return format, data

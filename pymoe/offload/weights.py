@@ -22,7 +22,6 @@ from pymoe.kernels.isa import dequantize
 from pymoe.kernels.quantize import quantize
 from pymoe.models import assemble
 from pymoe.offload.storage import stacked
-from pymoe.schedules.file import TRAINED_KEY
 from pymoe.schedules.rules import ExpertLayers, ScheduleRules
 from pymoe.schedules.schedule import Schedule
 
@@ -43,10 +42,10 @@ class CheckpointExperts:
             raise ModelError(f"{folder} has no routed experts to offload")
 
     def schedule(self, expert_layers: ExpertLayers | None, rescale: bool | None, file: ModelFile | None) -> Schedule:
-        """The routing that `pymoe.load` would give. Its default is the schedule in `file`, or else the trained one."""
+        """The routing that `pymoe.load` would give. Its default is that of `file`, or else the trained one."""
         config, mixtures = Config(self.checkpoint.metadata), self.mixtures
         default = Schedule(mixtures[layer].count if layer in mixtures else 0 for layer in range(config.layer_count))
-        if file and TRAINED_KEY in file.metadata:
+        if file:
             default = Engine(file.path, threads=1).file_schedule
         identity = {key: config.integer(key) for key in ("embedding_length", "expert_count", "vocab_size")}
         identity |= {"block_count": config.layer_count}
@@ -95,6 +94,8 @@ class CheckpointExperts:
 
 def _outline(name: str, weight: Weight) -> Tensor:
     """Vectors and biases as they are, and in place of each matrix one row of zeros that stands for all its rows."""
+    if weight.format.name == "I32":  # a table of each token's experts
+        return Tensor(name, weight.format, weight.shape, weight.read(0, slice(None)), Path(), 0)
     if name.endswith(".weight") and len(weight.shape) > 1:
         data = np.broadcast_to(np.zeros(4 * weight.width, np.uint8), (*weight.shape[:-1], 4 * weight.width))
     else:

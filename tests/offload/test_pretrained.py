@@ -6,9 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 from command_line import output
-from golden_models import MOE_CASES, THRESHOLD, distance, expected, model_path, threshold
+from golden_checkpoints import edit_json, read_safetensors, unpack_checkpoint, write_safetensors
+from golden_models import FAMILY_CASES, MOE_CASES, THRESHOLD, distance, expected, model_path, threshold
 
 import pymoe
+from pymoe.convert.conversion import convert
 from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import rewrite
 
@@ -16,8 +18,19 @@ torch = pytest.importorskip("torch", reason="torch is not installed")
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 offload = pymoe.offload
 
-NOT_IN_TRANSFORMERS = ["instella-moe", "nemotron-puzzle"]
+#: With the reason that is given. MiMo's small config is in a form that only llama.cpp's converter reads.
+NOT_IN_TRANSFORMERS = {
+    "instella-moe": "would run it as DeepSeek-V3",
+    "nemotron-puzzle": "lacks the model type",
+    "bailingmoe2": "lacks the model type 'bailing_moe'",
+    "mimo2": "cannot build MiMoV2FlashForCausalLM",
+}
 CASES = [case for case in MOE_CASES if case not in NOT_IN_TRANSFORMERS]
+NEWER_CASES = [
+    case
+    for case in FAMILY_CASES
+    if case not in NOT_IN_TRANSFORMERS and any("_exps." in name for name in ModelFile(model_path(case)).tensors)
+]
 EXACT = 1e-3
 
 
@@ -54,6 +67,73 @@ def test_a_gguf_s_experts_under_a_schedule(checkpoint, case):
     assert distance(logits(model, case), expected(case)["schedule_logits"]) <= tolerance(case)
 
 
+@pytest.mark.parametrize("case", NEWER_CASES)
+def test_newer_families_give_the_expected_logits_and_follow_a_schedule(checkpoint, case, tmp_path):
+    assert distance(logits(load(checkpoint(case), "F32"), case), expected(case)["logits"]) <= EXACT
+    convert(checkpoint(case), path := tmp_path / "floats.gguf", "F32", threads=1)
+    ours = pymoe.load(path, threads=1)
+    mixtures = ours._engine().graph.mixtures
+    counts = [1 if at in mixtures and mixtures[at].fixed is None else count for at, count in enumerate(ours.schedule)]
+    schedule = ours._engine().rules.make(counts, True, expert_gain=1.2)
+    found = logits(load(checkpoint(case), path, schedule), case)
+    assert distance(found, ours.logits(expected(case)["tokens"], schedule)) <= THRESHOLD
+
+
+def test_a_vision_tower_is_kept_where_the_checkpoint_has_one(checkpoint):
+    model = load(checkpoint("qwen3vlmoe"))
+    wanted = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint("qwen3vlmoe"), dtype=torch.float32)
+    assert type(model) is type(wanted)
+    assert all(map(torch.equal, model.model.visual.parameters(), wanted.model.visual.parameters()))
+    assert load(checkpoint("mistral4")).model.vision_tower is None
+
+
+def test_weights_that_transformers_would_make_up_are_refused(tmp_path):
+    with pytest.raises(pymoe.ModelError, match=r"finds no weights for model\.layers\.0\.self_attn\.k_proj\.bias"):
+        load(unpack_checkpoint("qwen3moe", tmp_path), attention_bias=True)
+
+
+@pytest.fixture
+def fp8(tmp_path):
+    """A checkpoint in floats, and the same in FP8, where the last tile of each row and column is partial."""
+    plain, packed = (unpack_checkpoint("qwen3moe", tmp_path / name) for name in ("plain", "packed"))
+    floats, codes, random = read_safetensors(plain / "model.safetensors"), {}, np.random.default_rng(0)
+    for name, (_, shape, _) in floats.items():
+        if name.endswith("_proj.weight"):
+            signs, factors = random.integers(0, 2, shape), random.uniform(0.05, 0.2, [-(-size // 40) for size in shape])
+            values = (1 - 2 * signs) * np.kron(factors, np.ones((40, 40)))[: shape[0], : shape[1]]
+            floats[name] = "F32", shape, values.astype("<f4").tobytes()
+            codes[name] = "F8_E4M3", shape, (0x38 + 0x80 * signs).astype("u1").tobytes()  # 1 and -1
+            codes[f"{name}_scale_inv"] = "F32", factors.shape, factors.astype("<f4").tobytes()
+    write_safetensors(plain / "model.safetensors", floats)
+    write_safetensors(packed / "model.safetensors", floats | codes)
+    edit_json(packed / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [40, 40]})
+    edit_json(packed / "generation_config.json", eos_token_id=[3, 4])
+    return plain, packed
+
+
+def test_an_fp8_checkpoint_gives_the_logits_of_its_values(fp8):
+    model, report = load(fp8[1], "F32", output_loading_info=True)
+    assert distance(logits(model, "qwen3moe"), logits(stock(fp8[0]), "qwen3moe")) <= EXACT
+    assert not report["unexpected_keys"] and model.generation_config.eos_token_id == [3, 4]
+    assert offload.from_pretrained(fp8[1]).dtype == torch.bfloat16
+
+
+def test_transformers_fp8_layers_get_no_experts(fp8, monkeypatch):
+    """As on a GPU that has FP8. Only transformers' look at the GPU is skipped."""
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    held = {}
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    monkeypatch.setattr(
+        FineGrainedFP8HfQuantizer,
+        "_process_model_after_weight_loading",
+        lambda _, model: held.update(model.state_dict()),
+    )
+    load(fp8[1], quantization_config=transformers.FineGrainedFP8Config())
+    assert held["model.layers.0.self_attn.q_proj.weight"].dtype == torch.float8_e4m3fn
+    assert not any("experts" in name for name in held)
+
+
 def test_the_schedule_in_a_gguf_is_the_default_as_in_the_engine(checkpoint, tmp_path):
     path, ids = tmp_path / "one.gguf", expected("qwen3moe")["tokens"]
     output("schedule", model_path("qwen3moe"), 1, "--expert-rescale", "-o", path)
@@ -61,6 +141,9 @@ def test_the_schedule_in_a_gguf_is_the_default_as_in_the_engine(checkpoint, tmp_
         found = logits(load(checkpoint("qwen3moe"), path, counts), "qwen3moe")
         assert distance(found, pymoe.load(path, counts, threads=1).logits(ids)) <= THRESHOLD
         assert distance(found, expected("qwen3moe")["logits"]) > THRESHOLD
+    rewrite(ModelFile(model_path("qwen3moe")), path, {"qwen3moe.expert_used_count": 1})
+    found = logits(load(checkpoint("qwen3moe"), path), "qwen3moe")
+    assert distance(found, pymoe.load(path, threads=1).logits(ids)) <= THRESHOLD
 
 
 # Against F32 experts, the rounding of MXFP4's activations moves picks across the floor.
@@ -187,7 +270,7 @@ def test_quantised_experts_are_made_without_their_floats_in_memory(tmp_path, mon
 
 @pytest.mark.parametrize("case", NOT_IN_TRANSFORMERS)
 def test_families_that_transformers_lacks_are_refused(checkpoint, case):
-    with pytest.raises(pymoe.ModelError, match="transformers"):
+    with pytest.raises(pymoe.ModelError, match=f"transformers.* {NOT_IN_TRANSFORMERS[case]}"):
         load(checkpoint(case))
 
 

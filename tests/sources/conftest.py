@@ -34,7 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         listing = {"id": "owner/repo", "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
         if "*" in hub.broken or name in hub.broken or (name and name not in hub.files):
             return self.send_error(403)
-        body = hub.files[name] if name else json.dumps(listing | hub.about).encode()
+        tree = [{"type": "file", "path": path, "size": len(data), "oid": "0"} for path, data in hub.files.items()]
+        body = hub.files[name] if name else json.dumps(tree if "/tree/" in self.path else listing | hub.about).encode()
         headers = {"ETag": f'"{crc32(body)}"', "X-Repo-Commit": COMMIT}
         if hub.ranges and (part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             headers["Content-Range"] = f"bytes {part[1]}-{part[2]}/{len(body)}"

@@ -130,6 +130,32 @@ def test_small_files_refuse_a_checkpoint_before_its_weights(hub, tmp_path, name,
     assert not any(name.endswith(".safetensors") for name in hub.sent)
 
 
+@pytest.mark.parametrize("case", ["deepseek4", "qwen4exp"])
+def test_settings_refuse_a_family_that_regroups_its_tensors(hub, tmp_path, case):
+    edit_json(unpack_checkpoint(model_path(case).parent, tmp_path / "hf") / "config.json", hidden_act="gelu")
+    hub.publish(tmp_path / "hf")
+    with pytest.raises(ModelError, match="hidden_act"):
+        resolve("owner/repo")
+    assert set(hub.sent) == {"config.json"}
+
+
+def test_a_killed_conversion_leaves_nothing_in_the_way(cache, tmp_path):
+    path = resolve(folder := unpack_checkpoint("granitemoe", tmp_path / "hf"))
+    (work := path.with_name(".pymoe-work.killed.partial")).mkdir()
+    path.rename(work / "file")
+    assert resolve(folder) == path and not work.exists()
+
+
+def test_offload_refuses_before_the_weights_and_fetches_the_shards_of_the_index(hub, tmp_path):
+    pytest.importorskip("transformers", reason="transformers is not installed")
+    hub.publish(in_shards(unpack_checkpoint("nemotron-puzzle", tmp_path / "lacked")))
+    with pytest.raises(ModelError, match="lacks the model type"):
+        pymoe.offload.from_pretrained("owner/lacked")
+    assert not any(name.endswith(".safetensors") for name in hub.sent)
+    hub.publish(in_shards(unpack_checkpoint("qwen3moe", tmp_path / "hf")))
+    assert pymoe.offload.from_pretrained("owner/repo", threads=1).config.model_type == "qwen3_moe"
+
+
 @pytest.fixture
 def large(monkeypatch):
     """Small models are treated as large ones are."""
