@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import huggingface_hub
 
-from pymoe.checkpoints.safetensors import WHOLE, read_index
+from pymoe.checkpoints.safetensors import read_index
 from pymoe.convert.checkpoint import Description
 from pymoe.engine.policy import Policy
 from pymoe.engine.threads import workers
@@ -77,7 +77,7 @@ class _Files:
         return self._folder
 
     def weights(self) -> Path:
-        return self._with(WHOLE, *{*read_index(self._folder, required=False).values()})
+        return self._with("model*.safetensors", *{*read_index(self._folder, required=False).values()})
 
     def _with(self, *patterns: str) -> Path:
         place, wanted = self._source.place, [os.path.join(self._subfolder, pattern) for pattern in patterns]

@@ -101,7 +101,7 @@ def in_shards(folder):
     places = {name: f"layers-{at % 2}.safetensors" for at, name in enumerate(tensors)}
     for file in {*places.values()}:
         write_safetensors(folder / file, {name: each for name, each in tensors.items() if places[name] == file})
-    edit_json(folder / "model.safetensors.index.json", weight_map=places)
+    edit_json(folder / "model.safetensors.index.json", weight_map=places, metadata={})
     return folder
 
 
