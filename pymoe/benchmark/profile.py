@@ -20,21 +20,24 @@ def profile(watch: Stopwatch, case: Case, repetitions: int) -> dict[str, Any]:
     """Stages that do the same in different layers are added up. Times are for one repetition."""
     runner, schedule = watch.runner, watch.schedule
     watch.warm_up(case)
-    body, head = runner.program(runner.context(schedule).policy.slots), runner.head.product.program
-    for program in body, head:
+    programs = [runner.program(runner.context(schedule).policy.slots)]
+    tail = set(plan_stages(runner.graph, runner.logits.op).tail)
+    if not runner.has_whole_head:  # then the head's share runs as a program of its own
+        programs.append(head := runner.head.product.program)
+        tail.update(*head.stages)
+    for program in programs:
         program.take_timings()
     whole = sum(watch.seconds(case) for _ in range(repetitions)) / repetitions
-    timings = np.array(body.take_timings() + head.take_timings()) / [1e9, 1e9, 1] / repetitions
+    timings = np.concatenate([program.take_timings() for program in programs]) / [1e9, 1e9, 1] / repetitions
 
     steps = case.n_gen or -(-case.n_prompt // runner.batch_tokens)
-    tail = {*plan_stages(runner.graph, runner.logits.op).tail, *chain(*head.stages)}
     totals: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
-    for stage, (seconds, serial, _) in zip([*body.stages, *head.stages], timings, strict=True):
+    for stage, (seconds, serial, _) in zip(chain(*(program.stages for program in programs)), timings, strict=True):
         work = np.zeros(2)
         for op in stage:
             tokens = 1 if case.n_prompt and op in tail else case.tokens  # a prompt wants only its last logits
             work += tokens * np.add(weight_cost(op, schedule), memory_cost(op, runner.storage.layout, case.positions))
-        totals[_label(stage)] += [seconds, serial, *work]
+        totals[stage_label(stage)] += [seconds, serial, *work]
     outside = max(whole - timings[:, 0].sum(), 0)
     totals[OUTSIDE] += [outside, outside, 0, 0]
 
@@ -58,7 +61,7 @@ def profile(watch: Stopwatch, case: Case, repetitions: int) -> dict[str, Any]:
     }
 
 
-def _label(stage: list[Op]) -> str:
+def stage_label(stage: list[Op]) -> str:
     if stage[0].kind not in WIDE_KINDS:
         return f"rows: {' '.join(dict.fromkeys(op.kind.name.lower() for op in stage))}"
     names = (name for op in stage for name in [matrix.name for matrix in op.matrices] or [op.kind.name.lower()])
