@@ -3,6 +3,7 @@
 import argparse
 import ast
 import re
+from functools import cache
 from graphlib import TopologicalSorter
 from importlib import import_module
 from pathlib import Path
@@ -33,6 +34,8 @@ LEVELS = [
     ["cli"],
     ["__init__", "__main__"],
 ]
+#: Whatever runs a model gets it from `load`, so that no setting is known to one loader and not to another.
+MAKERS = {"Model": {"pymoe.loading"}, "Placement": {"pymoe.loading"}}
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 
 
@@ -66,9 +69,9 @@ def test_every_public_name_is_there():
     assert all(getattr(pymoe, name) for name in pymoe.__all__)
 
 
-def imports(source):
+def imports(tree):
     """Dotted names, within pymoe. One that `pymoe` exports stands for its home."""
-    for node in ast.walk(ast.parse(source.read_text("utf-8"))):
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             homes = pymoe._HOMES if node.module == "pymoe" else {}
             yield from (f"{node.module}.{homes.get(alias.name, alias.name)}" for alias in node.names)
@@ -77,7 +80,8 @@ def imports(source):
 
 
 SOURCES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "pymoe").rglob("*.py")}
-IMPORTS = {module: {name for name in imports(path) if name.startswith("pymoe.")} for module, path in SOURCES.items()}
+TREES = {module: ast.parse(path.read_text("utf-8")) for module, path in SOURCES.items()}
+IMPORTS = {module: {name for name in imports(tree) if name.startswith("pymoe.")} for module, tree in TREES.items()}
 
 
 def test_imports_point_one_way():
@@ -90,5 +94,24 @@ def test_no_modules_import_each_other():
     assert set(SOURCES) <= set(TopologicalSorter(graph).static_order())
 
 
-def test_only_the_model_reaches_into_itself():
-    assert [module for module, path in SOURCES.items() if "._engine()" in path.read_text("utf-8")] == ["pymoe.model"]
+@cache
+def nodes(module, kind):
+    return [node for node in ast.walk(TREES[module]) if isinstance(node, kind)]
+
+
+def attributes(module, of_self):
+    return {node.attr for node in nodes(module, ast.Attribute) if (getattr(node.value, "id", "") == "self") == of_self}
+
+
+@pytest.mark.parametrize("owner", ["pymoe.model", "pymoe.session", "pymoe.engine.engine"])
+def test_no_module_reaches_into_a_model(owner):
+    private = {node.name for node in nodes(owner, ast.FunctionDef)} | attributes(owner, of_self=True)
+    private = {name for name in private if re.match("_[^_]", name)}
+    taken = {module: private & attributes(module, of_self=False) for module in SOURCES if module != owner}
+    assert {module: names for module, names in taken.items() if names} == {}
+
+
+@pytest.mark.parametrize(("name", "makers"), MAKERS.items())
+def test_models_are_put_together_in_one_place(name, makers):
+    calls = ((module, call.func) for module in SOURCES for call in nodes(module, ast.Call))
+    assert {module for module, f in calls if name in (getattr(f, "id", ""), getattr(f, "attr", ""))} == makers

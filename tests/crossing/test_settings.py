@@ -1,19 +1,19 @@
 """Every use of every model, under every setting that is meant to change only speed or memory, against the plain run.
 
-A use joins in `uses.py`, and a setting in `SETTINGS`.
+A use joins in `uses.py`, and a setting by a function here. It yields a model, and then checks that it took effect.
 """
 
+import pickle
 import re
-from collections.abc import Callable
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import cycle
-from typing import NamedTuple
 
 import numpy as np
 import pytest
-from uses import USES
+from uses import GREEDY, USES, facts
 
-import pymoe
+import pymoe.ops
 from pymoe.generation.drafts.lengths import StepCosts
 
 #: Tiny models stay under every threshold of size. With these, they take the paths of large ones.
@@ -21,21 +21,20 @@ THRESHOLDS = {
     "pymoe.engine.head.LEAST_BYTES": 0,
     "pymoe.engine.runner.BATCH_TOKENS": 96,
     "pymoe.engine.runner.LOGIT_BYTES": 16 << 10,
+    "pymoe.engine.runner.STAGE_WORK": 3e6,
+    "pymoe.generation.drafts.networks._MOST_BACKLOG": 40,
+    "pymoe.generation.reuse.LEAST_GAP": 48,
+    "pymoe.generation.steps.SHARED_STEP_TOKENS": 24,
+    "pymoe.placement.choice.LEAST_PACKED_BYTES": 0,
+    "pymoe.placement.copies._TASK_BYTES": 4 << 10,
+    "pymoe.placement.disk.tables._TABLE_BYTES": 128 << 10,
 }
+SETTINGS = {}
 
 
-class Setting(NamedTuple):
-    #: From a subject to options of `load`.
-    options: Callable
-    #: From the model after use, and its subject, to whether the setting had any effect.
-    took_effect: Callable
-    is_quantised: bool = False
-
-
-def least_budget(subject):
-    with pytest.raises(pymoe.InputError, match="at least") as refusal:
-        subject.load(memory_budget=1)
-    return {"memory_budget": re.search(r"at least ([\d.]+ ?\w+)", str(refusal.value))[1]}
+def setting(function):
+    SETTINGS[function.__name__] = contextmanager(function)
+    return function
 
 
 def drafting(subject):
@@ -43,27 +42,47 @@ def drafting(subject):
     return {"draft": "head", "draft_model": subject.head if subject.has_head else subject.path}
 
 
-def room_for_one_prompt(subject):
-    model = subject.load(**drafting(subject))
-    model.generate(subject.ids[:-2], 1)
-    return {"cache_ram": model.activity.cache_bytes, "parallel": 2}
+@setting
+def quantised_defaults(subject):
+    """Weights are packed in the background, whenever that may be."""
+    yield (model := subject.load(draft_model=subject.head))
+    assert model.activity.cached_tokens >= 250
+    model.engine.store.wait_until_loaded()
+    assert model.engine.store.is_packed == subject.load(repack=True).engine.store.is_packed
 
 
-def reused(model, subject):
-    return model.activity.cached_tokens >= 250
+@setting
+def quantised_packed_drafts(subject):
+    model = subject.load(repack=True, **drafting(subject))
+    model.engine.store.wait_until_loaded()
+    yield model
+    assert model.activity.drafted_tokens and (model.engine.store.is_packed or pymoe.ops.isa() == "scalar")
 
 
-def drafted(model, subject):
-    return model.activity.drafted_tokens
+@setting
+def threads_after_pickling(subject):
+    yield (model := pickle.loads(pickle.dumps(subject.load(threads=3, draft_model=subject.head))))
+    assert model.threads == 3
 
 
-SETTINGS = {
-    "defaults": Setting(lambda subject: {"draft_model": subject.head}, reused),
-    "threads": Setting(lambda subject: {"threads": 3}, lambda model, subject: model.threads == 3),
-    "budget": Setting(least_budget, lambda model, subject: model.expert_reads.misses or not model.expert_limits),
-    "drafts": Setting(lambda subject: drafting(subject) | room_for_one_prompt(subject), drafted),
-    "packed": Setting(lambda subject: drafting(subject) | {"repack": True}, drafted, is_quantised=True),
-}
+@setting
+def the_least_budget(subject):
+    options = drafting(subject) if subject.head else {}
+    with pytest.raises(pymoe.InputError, match="at least") as refusal:
+        subject.load(memory_budget=1, **options)
+    least = re.search(r"at least ([\d.]+ ?\w+)", str(refusal.value))[1]
+    yield (model := subject.load(memory_budget=least, **options))
+    assert model.expert_reads.misses or not model.expert_limits
+
+
+@setting
+def drafts_with_room_for_one_prompt(subject):
+    (probe := subject.load(**drafting(subject))).generate(subject.ids[:-2], 1)
+    model = subject.load(cache_ram=(room := probe.activity.cache_bytes), parallel=2, **drafting(subject))
+    model.engine.store.wait_until_loaded()  # for the rough copy of the output matrix
+    yield model
+    model.generate([22, 23], 1)  # the latest conversation stays in the prefix cache, whatever its size
+    assert model.activity.drafted_tokens and model.activity.cache_bytes <= room
 
 
 def results(model, subject):
@@ -89,13 +108,21 @@ def act_large(monkeypatch):
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_no_setting_changes_a_result(subject, name, monkeypatch):
-    setting = SETTINGS[name]
-    subject = subject.quantised if setting.is_quantised else subject
+    subject = subject.quantised if name.startswith("quantised") else subject
     wanted = plain_results(subject)
     act_large(monkeypatch)
-    options = setting.options(subject)
-    model = subject.load(**options)
-    np.testing.assert_equal(results(model, subject), wanted)
-    assert setting.took_effect(model, subject)
-    model.generate([22, 23], 1)  # the latest conversation stays in the prefix cache, whatever its size
-    assert model.activity.cache_bytes <= options.get("cache_ram", np.inf)
+    with SETTINGS[name](subject) as model:
+        np.testing.assert_equal(results(model, subject), wanted)
+
+
+def test_a_prefix_from_the_disk_gives_the_same_reply(subject, tmp_path, monkeypatch):
+    """Apart from the settings, since it takes two models in turn."""
+    first = subject.plain.generate(subject.ids[:270], 3, **GREEDY)
+    history = [*first.prompt_tokens, *first.tokens, 21]
+    wanted = facts(subject.plain.generate(history, 6, logprobs=1, **GREEDY))
+    act_large(monkeypatch)
+    with subject.load(cache_dir=tmp_path, **drafting(subject)) as earlier:
+        earlier.generate(subject.ids[:270], 3, **GREEDY)
+    with subject.load(cache_dir=tmp_path, **drafting(subject)) as later:
+        (stream,) = later.submit([history], max_tokens=6, logprobs=1, **GREEDY)
+        assert facts(stream.result()) == wanted and stream.reuse.restored >= 270
