@@ -30,7 +30,7 @@ from pymoe.quality.perplexity import Quality, compare
 from pymoe.quality.prune import Pruning, prune
 from pymoe.quality.report import Tuning, tune
 from pymoe.results import Activity, Completion, Reply
-from pymoe.schedules.rules import ExpertLayers, Experts, PerLayer
+from pymoe.schedules.rules import ExpertLayers, Experts, PerExpert, PerLayer
 from pymoe.schedules.schedule import Schedule
 from pymoe.session import Session, check_fit
 from pymoe.text.tokenizer import Tokenizer
@@ -134,16 +134,21 @@ class Model(Sealed):
         ban: Experts | None = None,
         force: Experts | None = None,
         gain: PerLayer | None = None,
+        bias: PerExpert | None = None,
+        expert_gain: PerExpert | None = None,
     ) -> Schedule:
         """A checked schedule to pass as `expert_layers`: the given one, or the model's, with further rules.
 
         `rescale` keeps the routed output at its trained size. It is the default where counts or floors are given by
         hand, and False gives plain top-k; a `Schedule` or a schedule file keeps its own. `floor` drops picks of less
         weight. `ban` and `force` map layers to experts that are never picked, and to those that every token runs.
-        `gain` scales the weights.
+        `gain` scales a layer's weights. `bias` and `expert_gain` map layers, and then experts, to what is added to an
+        expert's router logit for the ranking alone, and to a factor on its final weight.
         """
         base = self._schedule if expert_layers is None else expert_layers
-        return self._engine().rules.make(base, rescale, floor, gain, ban, force)
+        return self._engine().rules.make(
+            base, rescale, floor, gain, ban, force, expert_bias=bias, expert_gains=expert_gain
+        )
 
     def tokenize(self, text: str, add_special: bool = True) -> list[int]:
         return self.tokenizer.encode(text, add_special)

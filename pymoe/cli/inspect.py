@@ -29,6 +29,8 @@ _RULES = {
     "gains": "gains",
     "banned": "some experts never picked",
     "forced": "some experts always run",
+    "biases": "some experts favoured or avoided",
+    "expert_gains": "some experts scaled",
     "sizes": "picks ranked by their expected output",
     "spared": "the first tokens routed as trained",
 }

@@ -1,7 +1,10 @@
-"""Banning and forcing experts, seen through traces."""
+"""Banning, forcing, favouring and silencing experts, seen through traces."""
+
+import json
 
 import numpy as np
 import pytest
+from command_line import output
 from golden_models import MOE_CASES, expected, model_path
 
 import pymoe
@@ -38,6 +41,23 @@ def test_forcing_the_router_s_own_choice_changes_nothing(case):
     np.testing.assert_allclose(model.logits([7], model.make_schedule(force=own)), model.logits([7]), atol=1e-5)
 
 
+def test_rules_for_single_experts_hold_in_every_stored_form(tmp_path):
+    model, ids = pymoe.load(model_path("qwen3moe"), threads=1), list(range(5, 25))
+    schedule = model.make_schedule(bias={0: {np.int64(2): 9.0, 3: 0}}, expert_gain={0: {2: 0}, 1: {1: 1}})
+    assert (schedule.biases, schedule.expert_gains, schedule.rescale) == ({0: {2: 9}}, {0: {2: 0}}, False)
+    trace = model.trace(ids, schedule)
+    assert (trace.experts[0][:, -1] == 2).all() and not trace.weights[0][:, -1].any()
+    schedule.save(tmp_path / "s.json")
+    output("schedule", model.path, tmp_path / "s.json", "-o", tmp_path / "copy.gguf")
+    (session := model.session(schedule)).eval(ids)
+    session.save(tmp_path / "session")
+    stored = model.load_session(tmp_path / "session"), pymoe.load(tmp_path / "copy.gguf")
+    assert [each.schedule for each in stored] == [schedule] * 2
+    assert "some experts scaled" in output("inspect", tmp_path / "copy.gguf")
+    # A release that knows neither rule must refuse the file, and can still read any other.
+    assert json.loads((tmp_path / "s.json").read_text())["version"] == 2 > model.make_schedule(1).document()["version"]
+
+
 @pytest.mark.parametrize(
     ("rules", "message"),
     [
@@ -46,6 +66,12 @@ def test_forcing_the_router_s_own_choice_changes_nothing(case):
         ({"force": {0: 1}}, "expected a list of experts"),
         ({"ban": {0: [1]}, "force": {0: [1]}}, "both banned and forced"),
         ({"expert_layers": 5, "ban": {0: range(4)}}, "are banned"),
+        ({"bias": {0: {8: 1}}}, "bias of layer 0 names expert 8; expected 0 to 7"),
+        ({"bias": {0: {-1: 1}}}, "names expert -1"),
+        ({"bias": {0: {1: np.inf}}}, "bias of layer 0, expert 1, is inf"),
+        ({"bias": {0: 1.5}}, "expected a mapping from experts to numbers"),
+        ({"expert_gain": {99: {0: 0}}}, "expert_gain names layer 99"),
+        ({"expert_gain": {0: {1: np.nan}}}, "expected a number from 0 to 1000"),
     ],
 )
 def test_impossible_rules(rules, message):

@@ -133,7 +133,7 @@ def test_prompts_share_just_what_their_routing_left_alike(case, on_disk, tmp_pat
     assert cached(prompt, **both) == 0
     next_turn = prompt + plain.generate(prompt, 20, **OPTIONS, **both).tokens + IDS[:5]
     assert 230 < cached(next_turn, expert_layers=3) <= 250
-    assert 255 < cached(next_turn, **both)
+    assert cached(next_turn, **both) > 255
     assert cached(next_turn, expert_layers=1) == 0
     assert [cached(IDS[:40], **way) for way in steerings(model, 40)[2:]] == [0, 0, 0]
     assert min(cached(IDS[:40], **way) for way in steerings(model, 40)[2:]) > 20
