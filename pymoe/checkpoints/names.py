@@ -124,7 +124,7 @@ def router_keys(s: Settings, scoring: str = "sigmoid") -> Keys:
         "expert_weights_norm": s.flag("norm_topk_prob", scoring == "sigmoid"),
         "expert_weights_scale": s.real("routed_scaling_factor", default=1),
         "expert_shared_count": s.count("n_shared_experts", "num_shared_experts", default=None),
-        "leading_dense_block_count": s.count("first_k_dense_replace", default=None),
+        "leading_dense_block_count": leading_dense_layers(s, None),
     }
 
 
@@ -143,13 +143,25 @@ def clamp_limits(s: Settings, name: str) -> list[float] | None:
     return [listed.real(f"{name}[{layer}]", default=0) for layer in range(s.blocks)] if name in s else None
 
 
-def leading_dense_layers(s: Settings, default: int = 0) -> int:
-    """How many layers come before the first with experts. All later ones must have experts too."""
+def leading_dense_layers(s: Settings, default: int | None = 0) -> int:
+    """How many layers come before the first with experts."""
     if "mlp_layer_types" not in s:
         return s.count("first_k_dense_replace", default=default)
-    dense = s.per_layer("mlp_layer_types", "dense", "sparse").count("dense")
-    s.expect(mlp_layer_types=["dense"] * dense + ["sparse"] * (s.layers - dense))
-    return dense
+    return [*s.entries("mlp_layer_types"), "sparse"].index("sparse")
+
+
+def keys_by_layer_type(s: Settings) -> Keys:
+    """A decoder's keys, where full and sliding layers each have a RoPE of their own, and only the first a scaling."""
+    full, local = (s.rope.section(f"{kind}_attention") for kind in ("full", "sliding"))
+    local.expect(rope_type="default")
+    keys = decoder_keys(s.but(rope_parameters=full.values) if full.values else s)
+    if "sliding_attention" not in s.entries("layer_types", []) + s.entries("mtp_layer_types", []):
+        return keys
+    return keys | {
+        "attention.sliding_window": s.count("sliding_window", default=0),
+        "rope.freq_base_swa": local.real("rope_theta", default=None),
+        "rope.dimension_count_swa": int(s.head_size * local.real("partial_rotary_factor", default=1)),
+    }
 
 
 def window_keys(s: Settings) -> Keys:
@@ -177,6 +189,7 @@ def _scaling_keys(rope: Settings) -> Keys:
         "rope.scaling.original_context_length": rope.count("original_max_position_embeddings", default=None),
         "rope.scaling.yarn_beta_fast": rope.real("beta_fast", default=None),
         "rope.scaling.yarn_beta_slow": rope.real("beta_slow", default=None),
+        "rope.scaling.yarn_ext_factor": rope.real("extrapolation_factor", default=None),
         "rope.scaling.yarn_truncate": rope.flag("truncate", None),
         "rope.scaling.yarn_attn_factor": rope.real("attention_factor", default=None),
     }

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from pymoe.graph.functions import join
 from pymoe.graph.values import Value
 from pymoe.kernels._runtime import SPAN, Kind
 
@@ -54,6 +55,8 @@ class Picks(NamedTuple):
 
     entries: Value
     run: int
+    #: The run that a token is in is read even once it is whole, and is never among the picked.
+    with_own_run: bool = False
 
 
 def attend(
@@ -79,6 +82,7 @@ def attend(
         queries, scale = queries * scale, 1
     inputs = queries, None if sinks is None else graph.constant(sinks.reshape(heads, 1)), picks and picks.entries, near
     options = {"picks": picks.entries.width, "run": picks.run // stored["window"].stride} if picks else {}
+    options |= {"own_run": 1} if picks and picks.with_own_run else {}
     return graph.record(Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale, **options)
 
 
@@ -94,6 +98,20 @@ def rank(queries: Value, keys: Value, weights: Value | None, most: int, run: int
         raise keys.mismatch(f"an index of {queries.head_count} heads has {weights.size} weights")
     inputs = queries, weights and weights.heads(queries.head_count)
     return Picks(keys.graph.record(Kind.RANK, inputs, 1, most, after=cache.op, raters=queries.head_count), run)
+
+
+def rank_blocks(queries: Value, keys: Value, most: int, block: int) -> list[Picks]:
+    """For each query head, the `most` earlier blocks of positions whose best key has the largest product with it."""
+    if keys.size != queries.width:
+        raise keys.mismatch(f"an index's queries of {queries.width} meet keys of {keys.size}")
+    if block < 1 or SPAN % block:
+        raise keys.mismatch(f"an index's blocks of {block} positions do not divide a page of {SPAN}")
+    graph, cache = keys.graph, remember(keys.heads(1), 0, reader="rank")
+    # The op sums positive products only, and max(y, 0) - max(-y, 0) is y.
+    both_ways, signs = join(queries, queries * -1.0), graph.constant(np.array([[1], [-1]]))
+    options = {"after": cache.op, "raters": 2, "run": block, "own_run": 1}
+    raters = (both_ways.head(head).heads(2) for head in range(queries.head_count))
+    return [Picks(graph.record(Kind.RANK, (pair, signs), 1, most, **options), block, True) for pair in raters]
 
 
 def pool(x: Value, run: int, gates: Value | None = None, bias: np.ndarray | None = None) -> Value:

@@ -76,6 +76,8 @@ def assemble(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Valu
 
 
 def has_draft_head(config: Config, tensors: Mapping[str, Tensor]) -> bool:
+    if any(variant.draft_head for variant in _variants(config, tensors)):
+        return True
     is_known = ARCHITECTURES[config.architecture].draft_block is not None
     return is_known and f"blk.{config.layer_count}.nextn.eh_proj.weight" in tensors
 
@@ -86,14 +88,14 @@ def assemble_draft_heads(metadata: Mapping[str, Any], tensors: Mapping[str, Tens
     A head takes a token and, as "input", the `shared["draft_state"]` of the model or head that predicted that token.
     """
     config = config_of(metadata, tensors)
+    for unfold in (variant.draft_head for variant in _variants(config, tensors) if variant.draft_head):
+        keys, own = unfold(config, tensors)
+        metadata, tensors = {**metadata, **{config.full_key(key): keys[key] for key in keys}}, {**tensors, **own}
+        config = config_of(metadata, tensors)
     if not has_draft_head(config, tensors) or config.layer_count == config.block_count:
         raise ModelError(f"the file holds no draft head that pymoe can run for {config.architecture} models")
     blocks = range(config.layer_count, config.block_count)
     return [_draft_head(_network(metadata, tensors), n) for n in blocks if f"blk.{n}.nextn.eh_proj.weight" in tensors]
-
-
-def assemble_draft_head(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Value:
-    return assemble_draft_heads(metadata, tensors)[0]
 
 
 def is_assistant(config: Config) -> bool:

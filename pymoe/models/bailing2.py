@@ -2,11 +2,14 @@
 
 from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
-from pymoe.models.blocks.decoder import decoder
+from pymoe.models.blocks.decoder import decoder, standard_block
+from pymoe.models.blocks.drafts import DRAFT_HEAD
 from pymoe.models.family import Family
 
 TENSORS: Names = {
     **DECODER,
+    **DRAFT_HEAD,
+    "final_layernorm": "layer_output_norm",
     "word_embeddings": "token_embd",
     "attention.query_key_value": "attn_qkv",
     "attention.query_layernorm": "attn_q_norm",
@@ -26,4 +29,14 @@ def keys(s: Settings) -> Keys:
     )
 
 
-FAMILIES = [Family("bailingmoe2", decoder, ("BailingMoeV2ForCausalLM",), keys, TENSORS, splitting_rule="bailingmoe2")]
+FAMILIES = [
+    Family(
+        "bailingmoe2",
+        decoder,
+        ("BailingMoeV2ForCausalLM",),
+        keys,
+        TENSORS,
+        draft_block=lambda layer, h: layer.draft_norm(standard_block(layer, h), "layer_output_norm"),
+        splitting_rule="bailingmoe2",
+    )
+]

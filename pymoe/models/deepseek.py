@@ -28,6 +28,17 @@ def _block(layer: Layer, h: Value, groups_by_maximum: bool = True) -> Value:
     return (h + (y + shared(layer, x) if layer.config.integer("expert_shared_count", 1) else y)).named("out")
 
 
+def _draft_block(layer: Layer, h: Value) -> Value:
+    return layer.draft_norm(_block(layer, h))
+
+
+TENSORS = {**LATENT_DECODER, **DRAFT_HEAD}
+
+
+def text_only(name: str, s: Settings) -> str:
+    return "" if name.startswith("mm_projector.") else own_embedding(name, s)
+
+
 def mistral_keys(s: Settings) -> Keys:
     s.expect(model_type="mistral4")
     return latent_keys(s, "softmax") | {
@@ -61,6 +72,7 @@ VARIANTS = (
 )
 #: llama.cpp's converter leaves out the scaling of queries past the original context.
 MISTRAL_TEMPERATURE = Variant(defaults={"attention.temperature_scale": 0.1})
+V3_CLASSES = "DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration"
 FORWARD = partial(stacked, _block)
 FAMILIES = [
     Family(
@@ -72,17 +84,17 @@ FAMILIES = [
         variants=(MISTRAL_TEMPERATURE,),
     ),
     Family("deepseek2", FORWARD, ("DeepseekV2ForCausalLM",), partial(latent_keys, scoring="softmax"), LATENT_DECODER),
-    Family("deepseek2", FORWARD, ("DeepseekV3ForCausalLM",), latent_keys, LATENT_DECODER),
+    Family("deepseek2", FORWARD, V3_CLASSES, latent_keys, TENSORS, rename=text_only, draft_block=_draft_block),
     # The last of an architecture is the one that runs its files, draft heads included.
     Family(
         "deepseek2",
         FORWARD,
         ("Glm4MoeLiteForCausalLM",),
         latent_keys,
-        {**LATENT_DECODER, **DRAFT_HEAD},
+        TENSORS,
         flash_settings,
         own_embedding,
-        lambda layer, h: layer.draft_norm(_block(layer, h)),
+        _draft_block,
         variants=VARIANTS,
         special_tokens=GLM_TOKENS,
         splitting_rule="glm4",

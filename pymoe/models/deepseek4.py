@@ -17,6 +17,7 @@ from pymoe.graph.functions import Rope, matmul, rms
 from pymoe.graph.values import Value
 from pymoe.models.blocks import index
 from pymoe.models.blocks.attention import sliding
+from pymoe.models.blocks.drafts import DRAFT_HEAD, after_layers, join_projections
 from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.latent import narrow_queries
 from pymoe.models.blocks.network import Layer, Network
@@ -29,19 +30,24 @@ SHORT_RUN = 4
 
 
 def deepseek4(net: Network) -> Value:
-    streams, router = spread(net), Router.from_keys(net.config, "sqrt_softplus")
-    runs = net.config.listed("attention.compress_ratios", net.config.layer_count, most=index.LONGEST_RUN)
+    streams = spread(net)
     for layer in net.layers():
-        streams = through(layer, "attn", streams, partial(_attention, layer, runs[layer.index]))
-        streams = through(
-            layer,
-            "ffn",
-            streams,
-            partial(feed_forward, layer, router=router, activation="clamped_glu", clamps_all=True),
-        )
-        streams.named("out")
-        layer.ignore("exp_probs_b_vl")  # for the tokens of images
+        streams = _block(layer, streams)
     return net.logits(read(net, "output_hc", streams)[0])
+
+
+def _block(layer: Layer, streams: Value) -> Value:
+    layer.ignore("exp_probs_b_vl")  # for the tokens of images
+    runs = layer.config.listed("attention.compress_ratios", layer.index + 1, most=index.LONGEST_RUN)
+    router = Router.from_keys(layer.config, "sqrt_softplus")
+    streams = through(layer, "attn", streams, partial(_attention, layer, runs[layer.index]))
+    experts = partial(feed_forward, layer, router=router, activation="clamped_glu", clamps_all=True)
+    return through(layer, "ffn", streams, experts).named("out")
+
+
+def _draft_block(layer: Layer, streams: Value) -> Value:
+    """A head in a file of its own brings its own `output_hc`. One inside the model's file has only the model's."""
+    return layer.draft_norm(read(layer.network, "output_hc", _block(layer, streams))[0])
 
 
 def _attention(layer: Layer, run: int, x: Value) -> Value:
@@ -82,6 +88,7 @@ def _pooled(layer: Layer, owner: str, x: Value, width: int, run: int, rope: Rope
 
 TENSORS: Names = {
     **STREAMS,
+    **DRAFT_HEAD,
     **{f"hc_head_{part}": f"output_hc_{part}.weight" for part in STREAM_PARTS},
     "embed": "token_embd",
     "norm": "output_norm",
@@ -109,21 +116,50 @@ TENSORS: Names = {
     **numbered("ffn.experts.*", "_exps"),
     **numbered("ffn.shared_experts", "_shexp"),
 }
+#: GGUF has no place for the head's own `hc_head`.
+_OF_THE_HEAD = re.compile(r"mtp\.0\.(attn|ffn|hc_attn|hc_ffn|[eh]_proj|[eh]?norm)")
+
+
+#: transformers saves these under other names than the published checkpoints have.
+_SAVED_NAMES = {"embed_tokens.": "embed.", "hc_head.hc_": "hc_head_", ".attn.norm.": ".attn.kv_norm."}
+
+
+def complete(s: Settings) -> Settings:
+    """transformers saves a config in another form than the published one."""
+    if "compress_ratios" in s:
+        return s
+    runs = {"sliding_attention": 0} | s.section("compress_rates").values
+    return s.but(
+        compress_ratios=[runs[kind] for kind in s.per_layer("layer_types", *runs)],
+        num_hash_layers=s.entries("mlp_layer_types").count("hash_moe"),
+        rope_parameters=s.rope.section("compress").values | {"rope_theta": s.real("rope_theta")},
+    )
 
 
 def rename(name: str, s: Settings) -> str:
+    for saved, published in _SAVED_NAMES.items():
+        name = name.replace(saved, published)
+    if name.startswith("mtp."):
+        if not _OF_THE_HEAD.match(name):
+            return ""
+        name = after_layers(name.replace("mtp.0.norm.", "mtp.0.shared_head.norm."), s)
     if match := re.fullmatch(r"layers\.([0-9]{1,9})\.ffn\.gate\.bias", name):
         return "" if int(match[1]) < s.count("num_hash_layers") else name.replace(".gate.", ".selection.")
-    return "" if name.startswith(("mtp.", "aligner.", "image_")) or name.endswith(".bias_vl") else name
+    return "" if name.startswith(("aligner.", "image_")) or name.endswith(".bias_vl") else name
 
 
 def regroup(weights: dict[str, Weight], s: Settings) -> Settings:
+    join_projections(weights, s, "e_proj", "h_proj")
+    if f"layers.{s.layers}.eh_proj.weight" not in weights:  # DSpark, another kind of drafter, is under `mtp.` too
+        for name in [name for name in weights if name.startswith(f"layers.{s.layers}.")]:
+            del weights[name]
     weights |= {name: integers(weight) for name, weight in weights.items() if name.endswith(".tid2eid")}
     return s
 
 
 def keys(s: Settings) -> Keys:
     s.expect(scoring_func="sqrtsoftplus", num_key_value_heads=1)
+    runs = s.counts("compress_ratios")
     return {
         **decoder_keys(s),
         **stream_keys(s),
@@ -134,7 +170,7 @@ def keys(s: Settings) -> Keys:
         "attention.sliding_window": s.count("sliding_window"),
         "attention.output_group_count": s.count("o_groups"),
         "attention.output_lora_rank": s.count("o_lora_rank"),
-        "attention.compress_ratios": s.counts("compress_ratios"),
+        "attention.compress_ratios": runs + [0] * (s.blocks - len(runs)),
         "attention.compress_rope_freq_base": s.real("compress_rope_theta"),
         "hash_layer_count": s.count("num_hash_layers"),
         "expert_gating_func": 4,
@@ -158,7 +194,10 @@ FAMILIES = [
         CLASSES,
         keys,
         TENSORS,
+        complete=complete,
         rename=rename,
+        draft_block=_draft_block,
+        drafts_before_norm=True,
         regroup=regroup,
         variants=(HEAD_ELSEWHERE,),
         splitting_rule="joyai-llm",

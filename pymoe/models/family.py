@@ -32,6 +32,8 @@ class Variant:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     #: The tokenizer's splitting rule, whichever they name.
     splitting_rule: str = ""
+    #: Where they keep a draft head in a form of their own: the keys and tensors that make it a block after the layers.
+    draft_head: Callable[[Config, Mapping[str, Tensor]], tuple[Keys, dict[str, Tensor]]] | None = None
     #: Why they cannot be run.
     refusal: str = ""
 

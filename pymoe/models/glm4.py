@@ -36,6 +36,7 @@ def keys(s: Settings) -> Keys:
 
 
 FAMILIES = [
+    Family("glm4moe", glm4, ("SolarOpenForCausalLM",), keys, TENSORS, splitting_rule="solar-open"),
     Family(
         "glm4moe",
         glm4,
@@ -47,5 +48,5 @@ FAMILIES = [
         draft_block=lambda layer, h: layer.draft_norm(_block(layer, h)),
         special_tokens=GLM_TOKENS,
         splitting_rule="glm4",
-    )
+    ),
 ]

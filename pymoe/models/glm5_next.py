@@ -13,7 +13,7 @@ from pymoe.models.blocks import index
 from pymoe.models.blocks.attention import merge
 from pymoe.models.blocks.drafts import DRAFT_HEAD, own_embedding
 from pymoe.models.blocks.experts import Router, feed_forward
-from pymoe.models.blocks.kda import KDA, low_rank_delta_net
+from pymoe.models.blocks.kda import KDA, low_rank_delta_net, respelled
 from pymoe.models.blocks.latent import LATENT_DECODER, latent_attention, latent_keys, narrow_queries
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.blocks.rotary import NO_ROPE
@@ -42,7 +42,7 @@ def _attention(layer: Layer, picks: list[Picks], x: Value) -> Value:
     narrow = narrow_queries(layer, x)
     if layer.index >= layer.config.layer_count or index.has_index(layer):
         run = layer.config.integer("attention.indexer.kpool", least=1, most=index.LONGEST_RUN)
-        keys = index.index_keys(layer, x)
+        keys = index.index_keys(layer, x, layer.config.real("attention.layer_norm_epsilon", 1e-6))
         gates = layer.linear("indexer_compressor_gate", x, keys.size)
         keys = pool(keys, run, gates, layer.vector("indexer_compressor_ape", run * keys.size))
         picks.append(index.pick(layer, x, narrow, keys, NO_ROPE, index.budget(layer, run), run))
@@ -110,6 +110,7 @@ FAMILIES = [
         CLASSES,
         keys,
         TENSORS,
+        complete=respelled,
         rename=own_embedding,
         draft_block=_draft_block,
         variants=(UNSLOTH,),

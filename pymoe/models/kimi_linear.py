@@ -9,8 +9,8 @@ from pymoe.checkpoints.settings import Settings
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import merge
 from pymoe.models.blocks.experts import Router, feed_forward
-from pymoe.models.blocks.kda import KDA, low_rank_delta_net, respelled
-from pymoe.models.blocks.latent import LATENT_DECODER, latent_attention, latent_keys
+from pymoe.models.blocks.kda import KDA, hybrid_latent_keys, low_rank_delta_net, respelled
+from pymoe.models.blocks.latent import LATENT_DECODER, latent_attention
 from pymoe.models.blocks.network import Network
 from pymoe.models.family import Family
 
@@ -34,19 +34,13 @@ TENSORS: Names = {
 
 
 def keys(s: Settings) -> Keys:
-    s.expect(norm_topk_prob=True, moe_router_activation_func="sigmoid", mla_use_nope=True)
-    linear = s.section("linear_attn_config")
-    linear.expect(num_heads=s.heads)
-    return latent_keys(s) | {
-        "attention.head_count_kv": [int(layer + 1 in linear.counts("full_attn_layers")) for layer in range(s.layers)],
-        "ssm.conv_kernel": linear.count("short_conv_kernel_size"),
-        "kda.head_dim": linear.count("head_dim"),
-    }
+    s.expect(norm_topk_prob=True)
+    return hybrid_latent_keys(s)
 
 
 def rename(name: str, _: Settings) -> str:
     return name.replace(".block_sparse_moe.", ".mlp.")
 
 
-CLASSES = ("KimiLinearForCausalLM",)
+CLASSES = ("KimiLinearForCausalLM", "KimiLinearModel")
 FAMILIES = [Family("kimi-linear", kimi_linear, CLASSES, keys, TENSORS, respelled, rename, splitting_rule="kimi-k2")]

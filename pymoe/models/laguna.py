@@ -1,6 +1,6 @@
 """Laguna: gated attention, in which sliding layers have more heads than full ones, and no YaRN."""
 
-from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys
+from pymoe.checkpoints.names import DECODER, Keys, Names, keys_by_layer_type
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.functions import apply
@@ -40,17 +40,9 @@ TENSORS: Names = {**DECODER, "self_attn.g_proj": "attn_gate", "mlp.experts.e_sco
 def keys(s: Settings) -> Keys:
     s.expect(moe_apply_router_weight_on_input=False, moe_router_logit_softcapping=0)
     slides = [kind == "sliding_attention" for kind in s.entries("layer_types", [])]
-    full, local = (s.rope.section(f"{kind}_attention") for kind in ("full", "sliding"))
-    local.expect(rope_type="default")
-    own = {
-        PATTERN: slides,
-        "attention.sliding_window": s.count("sliding_window", default=0),
-        "rope.freq_base_swa": local.real("rope_theta", default=None),
-        "rope.dimension_count_swa": int(s.head_size * local.real("partial_rotary_factor", default=1)),
-    }
     return {
-        **decoder_keys(s.but(rope_parameters=full.values) if full.values else s),
-        **(own if any(slides) else {}),
+        **keys_by_layer_type(s),
+        PATTERN: slides if any(slides) else None,
         "attention.head_count": s.counts("num_attention_heads_per_layer", [s.heads] * s.layers),
         "expert_shared_feed_forward_length": s.count("shared_expert_intermediate_size"),
         "expert_gating_func": 2,

@@ -14,11 +14,11 @@ from pymoe.models.family import Family
 
 
 def lfm2(net: Network) -> Value:
-    h = net.embed()
+    h, router = net.embed(), Router.from_keys(net.config, renormalize=True)
     for layer in net.layers():
         x = layer.norm("attn_norm", h)
         h = h + (attention(layer, x, rotary(layer, adjacent=False)) if layer.kv_heads else _convolution(layer, x))
-        h = (h + feed_forward(layer, layer.norm("ffn_norm", h), Router("sigmoid"))).named("out")
+        h = (h + feed_forward(layer, layer.norm("ffn_norm", h), router)).named("out")
     return matmul(net.head, net.norm("token_embd_norm.weight", h).named("output_norm"))
 
 

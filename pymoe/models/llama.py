@@ -10,12 +10,13 @@ from pymoe.checkpoints.names import (
     with_defaults,
 )
 from pymoe.checkpoints.settings import Settings
+from pymoe.files.config import Config
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
 from pymoe.models.blocks.experts import dense, routed
 from pymoe.models.blocks.network import Network
 from pymoe.models.blocks.rotary import llama3_divisors, rotary
-from pymoe.models.family import Family
+from pymoe.models.family import Family, Variant
 
 
 def llama(net: Network) -> Value:
@@ -42,6 +43,13 @@ def keys(s: Settings) -> Keys:
     }
 
 
+def _is_unnamed_llama3(config: Config, _: object) -> bool:
+    is_unnamed = config.metadata.get("tokenizer.ggml.pre") in (None, "", "default")
+    return is_unnamed and config.integer("vocab_size", 0) == 128256
+
+
+#: The first files of Llama 3, which Ollama still serves, name no splitting rule.
+EARLY_LLAMA3 = Variant(applies=_is_unnamed_llama3, splitting_rule="llama-bpe")
 FAMILIES = [
     Family("llama", llama, ("LlamaForCausalLM",), keys, TENSORS, rope_divisors=llama3_divisors),
     Family(
@@ -52,5 +60,6 @@ FAMILIES = [
         TENSORS,
         with_defaults(rope_theta=1e6),
         rope_divisors=llama3_divisors,
+        variants=(EARLY_LLAMA3,),
     ),
 ]

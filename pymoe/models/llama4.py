@@ -37,8 +37,8 @@ def _attention(layer: Layer, x: Value) -> Value:
         return mix(layer, tempered(q, TEMPERATURE, CHUNK, shift=1), k, v)
     rope = rotary(layer, adjacent=True)
     q, k = rope(q), rope(k)
-    # Maverick has no norm here, and only its number of experts tells it from Scout.
-    if config.integer("expert_count", 0) != MAVERICK_EXPERTS:
+    # Maverick has no norm here, which only Ollama's files say. In others, its number of experts tells it from Scout.
+    if config.flag("use_qk_norm", config.integer("expert_count", 0) != MAVERICK_EXPERTS):
         q, k = rms(q, layer.network.epsilon), rms(k, layer.network.epsilon)
     return mix(layer, q, k, v, Window(chunk, chunked=True))
 

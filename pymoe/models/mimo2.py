@@ -1,8 +1,6 @@
 """MiMo-V2: sliding layers with sinks between full ones, narrower values than keys, and a sigmoid router."""
 
-from dataclasses import replace
-
-from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, router_keys
+from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, router_keys, sliding_layers
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.values import Value
@@ -23,7 +21,7 @@ def _block(layer: Layer, h: Value) -> Value:
     config, is_local = layer.config, layer.is_local()
     rope, window = rotary(layer, adjacent=False, local=is_local), sliding(layer) if is_local else EVERYTHING
     h = h + attention(layer, layer.norm("attn_norm", h), rope, window) * (config.real("attention.value_scale", 1) or 1)
-    router = replace(Router.from_keys(config), renormalize=True)
+    router = Router.from_keys(config, renormalize=True)
     return (h + feed_forward(layer, layer.norm("ffn_norm", h), router)).named("out")
 
 
@@ -40,6 +38,20 @@ TENSORS: Names = {
     "pre_mlp_layernorm": "ffn_norm",
     "final_layernorm": "layer_output_norm",
 }
+
+
+def complete(s: Settings) -> Settings:
+    """transformers saves a config in another form than the published one."""
+    if "hybrid_layer_pattern" in s:
+        return s
+    full, local = (s.rope.section(f"{kind}_attention") for kind in ("full", "sliding"))
+    local.expect(rope_type="default", partial_rotary_factor=full.real("partial_rotary_factor", default=1))
+    return s.but(
+        hybrid_layer_pattern=[int(slides) for slides in sliding_layers(s)],
+        swa_num_key_value_heads=2 * s.count("num_key_value_heads"),
+        swa_rope_theta=local.real("rope_theta"),
+        rope_parameters=full.values,
+    )
 
 
 def keys(s: Settings) -> Keys:
@@ -68,6 +80,7 @@ FAMILIES = [
         CLASSES,
         keys,
         TENSORS,
+        complete=complete,
         rename=after_layers,
         draft_block=_draft_block,
         drafts_before_norm=True,

@@ -1,6 +1,5 @@
 """MiniMax-M2: queries and keys are normalised over all heads at once; partial RoPE, and a sigmoid router."""
 
-from dataclasses import replace
 from functools import partial
 
 from pymoe.checkpoints.names import DECODER, MIXTRAL_EXPERTS, Keys, Names, decoder_keys
@@ -15,7 +14,7 @@ from pymoe.models.family import Family
 
 
 def _block(layer: Layer, h: Value) -> Value:
-    rope, router = rotary(layer, adjacent=False), replace(Router.from_keys(layer.config), renormalize=True)
+    rope, router = rotary(layer, adjacent=False), Router.from_keys(layer.config, renormalize=True)
     q, k, v = project(layer, layer.norm("attn_norm", h))
     q, k = map(rope, normalized_together(layer, q, k))
     h = h + merge(layer, mix(layer, q, k, v))

@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next: Qwen3.5's mixers on gated residual streams, with an index and embeddings of hashed n-grams."""
+"""Qwen4 and Qwen3.8-Flash-Next: Qwen3.5's mixers on gated residual streams, with an index and hashed n-grams."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from pymoe.checkpoints.names import Keys, Names, plus_one, with_defaults
+from pymoe.checkpoints.names import Keys, Names, plus_one
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight, joined, whole_numbers
 from pymoe.errors import ModelError
@@ -16,7 +16,8 @@ from pymoe.graph.values import Value
 from pymoe.kernels._runtime import EARLIER, Kind
 from pymoe.models.blocks import index
 from pymoe.models.blocks.attention import linears
-from pymoe.models.blocks.experts import feed_forward
+from pymoe.models.blocks.drafts import after_layers, join_projections
+from pymoe.models.blocks.experts import Router, feed_forward
 from pymoe.models.blocks.gated_delta import HYBRID_DECODER, delta_net, gated_attention, hybrid_keys, is_recurrent
 from pymoe.models.blocks.network import Layer, Network, Tensors
 from pymoe.models.blocks.rotary import rotary
@@ -29,10 +30,21 @@ def qwen4(net: Network) -> Value:
     for layer in net.layers():
         if layer.index in hashing:
             streams = streams + _from_ngrams(layer, streams)
-        mixer = partial(delta_net, gating="sigmoid") if is_recurrent(layer) else _attention
-        streams = _through(layer, "hc_attn", streams, mixer)
-        streams = _through(layer, "hc_ffn", streams, feed_forward).named("out")
+        streams = _block(layer, streams, _delta_net if is_recurrent(layer) else _attention)
     return matmul(net.head, _read(net, "output_hc", streams)[0].named("output_norm"))
+
+
+def _block(layer: Layer, streams: Value, mixer: Callable[[Layer, Value], Value]) -> Value:
+    experts = partial(feed_forward, router=Router.from_keys(layer.config, "softmax", renormalize=True))
+    return _through(layer, "hc_ffn", _through(layer, "hc_attn", streams, mixer), experts).named("out")
+
+
+def _draft_block(layer: Layer, streams: Value) -> Value:
+    return _read(layer, "nextn.hc_head", _block(layer, streams, _attention))[0]
+
+
+def _delta_net(layer: Layer, x: Value) -> Value:
+    return delta_net(layer, x, "silu" if layer.config.flag("ssm.silu_gate", False) else "sigmoid")
 
 
 def _read(owner: Tensors, name: str, streams: Value, parts: int = 1) -> list[Value]:
@@ -96,6 +108,7 @@ def index_rows(weight: Weight, s: Settings, of_keys: bool) -> Weight:
 
 
 _GATES = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn", "hyper_connection_mixer": "output_hc"}
+_GATES |= {"mtp.hyper_connection_mixer": "nextn.hc_head"}
 _MATRICES = {"input_mix_weight_down": "down", "input_mix_weight_up": "up", "block_inject_weight": "inject"}
 _NORMS = {f"{gate}.hc_norm": f"{name}_norm" for gate, name in _GATES.items()}
 _NORMS |= {f"ple.norm_{part}": f"ple_norm_{part}" for part in ("key", "query", "conv")}
@@ -107,6 +120,7 @@ TENSORS: Names = {
     "self_attn.indexer.index_qk_proj": {
         f"indexer.{part}_proj": partial(index_rows, of_keys=part == "k") for part in "qk"
     },
+    "eh_proj": "nextn.eh_proj",
     "ple.key_proj": "ple_key",
     "ple.value_proj": "ple_value",
     "ple.conv1d": {"ple_conv1d": lambda weight, s: weight.computed(lambda taps: taps[:, 0])},
@@ -118,6 +132,7 @@ _HASHING |= {"ngram_heads_vocab_sizes": "head_vocab_sizes"}
 
 def regroup(weights: dict[str, Weight], s: Settings) -> Settings:
     """The table of n-grams is published in shards, and the constants of its hashes as tensors."""
+    join_projections(weights, s, "mtp.fc_embedding", "mtp.fc_hidden")
     shards, constants, factor = {}, {}, 1.0
     for name in [name for name in weights if ".ple_embedding." in name]:
         if match := re.search(r"\.ngram_embedding\.(?:shard_([0-9]{1,9})\.)?weight$", name):
@@ -135,12 +150,14 @@ def regroup(weights: dict[str, Weight], s: Settings) -> Settings:
 
 
 def keys(s: Settings) -> Keys:
-    s.expect(indexer_kv_heads=1)
-    s.but(output_gate_type=s.text("output_gate_type", default="silu")).expect(output_gate_type="sigmoid")
-    found, hashing = hybrid_keys(s), s.counts("ple_layer_ids", [])
+    s.expect(indexer_kv_heads=1, output_gate_type=("sigmoid", "silu", "swish"))
+    found, hashing = hybrid_keys(s.but(norm_topk_prob=None, output_gate_type=None)), s.counts("ple_layer_ids", [])
     if len(hashing) > 1:
         raise ModelError(f"{s.path}: ple_layer_ids is {hashing}; a GGUF file can express only one such layer")
     found |= {
+        # llama.cpp has no such keys, and always computes what their absence means.
+        "ssm.silu_gate": s.text("output_gate_type", default="silu") != "sigmoid" or None,
+        "expert_weights_norm": None if s.flag("norm_topk_prob", True) else False,
         "hyper_connection.count": s.count("hc_count"),
         "hyper_connection.low_rank": s.count("hc_lowrank"),
         "attention.indexer.head_count": s.count("indexer_n_heads"),
@@ -169,11 +186,13 @@ FAMILIES = [
     Family(
         "qwen4exp",
         qwen4,
-        ("Qwen4ExpForConditionalGeneration", "Qwen4ExpForCausalLM"),
+        tuple(f"Qwen4{kind}For{use}" for kind in ("Moe", "", "Exp") for use in ("ConditionalGeneration", "CausalLM")),
         keys,
         TENSORS,
-        with_defaults(partial_rotary_factor=0.25),
-        lambda name, s: "" if name.startswith("mtp.") else name,
+        rename=after_layers,
+        draft_block=_draft_block,
+        drafts_before_norm=True,
         regroup=regroup,
+        splitting_rule="qwen35",
     )
 ]

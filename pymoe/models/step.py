@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from pymoe.checkpoints.names import DECODER, Keys, Names, clamp_limits, decoder_keys, with_offset_norms
+from pymoe.checkpoints.names import (
+    DECODER,
+    Keys,
+    Names,
+    clamp_limits,
+    decoder_keys,
+    leading_dense_layers,
+    sliding_layers,
+    with_offset_norms,
+)
 from pymoe.checkpoints.settings import Settings
 from pymoe.graph.attention import EVERYTHING
 from pymoe.graph.functions import apply
@@ -42,8 +51,28 @@ TENSORS: Names = {
 }
 
 
+def _as_published(s: Settings) -> Settings:
+    """transformers saves a config in another form."""
+    s.expect(query_pre_attn_scalar=s.head_size)
+    full, local = (s.rope.section(f"{kind}_attention") for kind in ("full", "sliding"))
+    local.expect(rope_type="default")
+    rotated = [(local if slides else full).real("partial_rotary_factor", default=1) for slides in sliding_layers(s)]
+    return s.but(
+        moe_num_experts=s.experts,
+        moe_top_k=s.count("num_experts_per_tok"),
+        moe_layers_enum=str(leading_dense_layers(s)),
+        num_attention_groups=s.count("num_key_value_heads"),
+        attention_other_setting={"num_attention_heads": s.count("num_sliding_attention_heads", default=s.heads)},
+        layer_types=s.entries("layer_types") + s.entries("mtp_layer_types", []),
+        partial_rotary_factors=rotated,
+        rope_parameters=full.but(partial_rotary_factor=None).values,
+        local_rope_theta=local.real("rope_theta", default=None),
+    )
+
+
 def complete(s: Settings) -> Settings:
     """A list of bases has one for each layer: the first is a full one, and the second slides."""
+    s = s if "moe_num_experts" in s else _as_published(s)
     bases = s.values.get("rope_theta")
     return s.but(
         **(dict(zip(("rope_theta", "local_rope_theta"), bases, strict=False)) if isinstance(bases, list) else {}),

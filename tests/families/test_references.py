@@ -17,6 +17,11 @@ from pymoe.files.writer import rewrite
 
 HERE = Path(__file__).parent
 CASES = sorted(path.parent.name for path in HERE.glob("*/expected.npz"))
+FUSED = {
+    "attn_qkv_gate.": ("attn_qkv.", "attn_gate."),
+    "ssm_beta_alpha.": ("ssm_beta.", "ssm_alpha."),
+    "_down_inject.": ("_down.", "_inject."),
+}
 
 
 def expected(case):
@@ -42,31 +47,33 @@ def test_logits_match_in_a_batch_and_token_by_token(isa, case, tmp_path):
     assert np.array_equal([session.eval([id]) for id in ids], whole)
     session.rewind(len(ids) - 8)
     assert np.array_equal(session.eval(ids[-8:]), whole[-1])
-    if any(model.schedule):  # no schedule can change the first layer of DeepSeek V4
-        experts = model.trace(ids, expert_layers="1-2:1" if case == "deepseek4" else 1).experts
-        assert {picks.shape[1] for layer, picks in experts.items() if layer or case != "deepseek4"} == {1}
+    if any(model.schedule):
+        experts = model.trace(ids, expert_layers=1).experts
+        fixed = {0: 2} if case == "deepseek4" else {}  # a table of token ids picks that layer's experts
+        assert {layer: picks.shape[1] for layer, picks in experts.items()} == dict.fromkeys(experts, 1) | fixed
+
+
+def fused_shapes(file):
+    """llama.cpp's converter joins some pairs of matrices that ours keeps apart. Each pair counts as one here."""
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    for fused, (first, second) in FUSED.items():
+        for name in [name for name in shapes if first in name and name.replace(first, second) in shapes]:
+            (rows, columns), (more, _) = shapes.pop(name), shapes.pop(name.replace(first, second))
+            shapes[name.replace(first, fused)] = rows + more, columns
+    return shapes
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_our_conversion_has_the_same_tensors_and_logits(case, tmp_path):
     convert(unpack_checkpoint(f"../families/{case}", tmp_path), tmp_path / "out.gguf", "BF16")
     ours, theirs = (ModelFile(path) for path in (tmp_path / "out.gguf", HERE / case / "model.gguf"))
-    shapes = [{name: tensor.shape for name, tensor in file.tensors.items()} for file in (ours, theirs)]
-    assert shapes[0] == shapes[1] or case in (
-        "qwen35",
-        "qwen4exp",
-    )  # there the converter fuses pairs that we keep apart
+    assert fused_shapes(ours) == fused_shapes(theirs)
     # The converter also counts draft blocks that a checkpoint lacks, and gives Kimi a value length that nothing reads.
     prefix, layers = theirs.metadata["general.architecture"] + ".", Config(theirs.metadata).layer_count
-    for key in (
-        key
-        for key in theirs.metadata
-        if key.startswith(prefix) and not re.search("block_count|nextn|kimi.*value_length$", key)
-    ):
-        value = theirs.metadata[key]
-        assert np.array_equal(
-            ours.metadata.get(key), value[:layers] if case == "mimo2" and np.ndim(value) else value
-        ), key
+    for key, value in theirs.metadata.items():
+        if key.startswith(prefix) and not re.search("block_count|nextn|kimi-linear.*value_length$", key):
+            wanted = value[:layers] if case == "mimo2" and np.ndim(value) else value
+            assert np.array_equal(ours.metadata.get(key), wanted), key
     check(ours.path, case, tmp_path)
 
 

@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 from golden_checkpoints import GOLDEN, edit_json, read_safetensors, unpack_checkpoint, write_safetensors
+from golden_models import model_path
 from small_models import pending
 
 from pymoe.convert.conversion import convert
@@ -14,6 +15,10 @@ from pymoe.files.model_file import ModelFile
 from pymoe.files.writer import rewrite, write_gguf
 
 HEADS = ["glm4moe", "qwen35moe", "ling", "nemotron", "gemma4", "glm-dsa", "glm5-next", "step35", "mimo2"]
+#: `HEADS` have logits from llama.cpp. These have them from transformers, or share all their code with one that has.
+MORE_HEADS = ["qwen4moe", "qwen4", "mellum", "hy_v3", "deepseek4", "mimo2-three"]
+#: These reference models have a draft head as they are.
+BORN_WITH_HEADS = ["glm4moe", "qwen35moe", "qwen4moe", "qwen4", "mellum", "hy_v3"]
 WIDTH = 64
 
 
@@ -25,20 +30,22 @@ def with_head(case, folder):
         (_ling if case == "ling" else _nemotron)(unpack_checkpoint("nemotron-puzzle", folder))
         convert(folder, folder / "model.gguf", "F32")
         return folder / "model.gguf", None
-    if (path := GOLDEN.parent / "families" / case / "model.gguf").exists():
-        convert(path, folder / "floats.gguf", "F32")  # llama.cpp rounds the activations that meet BF16
-        return _last_layer_again(ModelFile(folder / "floats.gguf"), folder / "model.gguf"), None
-    return GOLDEN / case / "model.gguf", None
+    if case in BORN_WITH_HEADS:
+        return model_path(case), None
+    # As floats, since llama.cpp rounds the activations that meet BF16.
+    convert(model_path(case.removesuffix("-three")), folder / "floats.gguf", "F32")
+    count = 3 if case.endswith("-three") else 1
+    return _last_layer_again(ModelFile(folder / "floats.gguf"), folder / "model.gguf", count), None
 
 
-def _last_layer_again(file, path):
-    """A head of made-up weights in the shapes of a layer that has attention."""
+def _last_layer_again(file, path, count):
+    """Heads of made-up weights in the shapes of a layer that has attention."""
     config, width = Config(file.metadata), file.tensors["output_norm.weight"].shape[0]
     layers, stem = config.layer_count, "blk.1." if config.architecture == "glm5-next" else "blk.2."
     shapes = {
         name.removeprefix(stem): t.shape
         for name, t in file.tensors.items()
-        if name.startswith(stem) and "hc_" not in name
+        if name.startswith(stem) and not re.search("compressor" if config.architecture == "deepseek4" else "hc_", name)
     }
     shapes |= {f"nextn.{name}.weight": (width,) for name in ("enorm", "hnorm", "shared_head_norm")}
     shapes["nextn.eh_proj.weight"] = width, 2 * width
@@ -48,13 +55,16 @@ def _last_layer_again(file, path):
             f"ffn_{part}.weight": file.tensors[f"blk.0.ffn_{part}.weight"].shape for part in ("gate", "up", "down")
         }
         shapes["attn_qkv.weight"] = sum(shapes.pop(f"attn_{part}.weight")[0] for part in "qkv"), width
-    keys = {config.full_key("block_count"): layers + 1, config.full_key("nextn_predict_layers"): 1}
+    keys = {config.full_key("block_count"): layers + count, config.full_key("nextn_predict_layers"): count}
     for key, value in file.metadata.items():
         if key.startswith(config.architecture) and np.ndim(value) and "indexer" not in key:
-            keys[key] = np.append(value[:layers], value[layers - 1])
-    rewrite(
-        file, path, keys, {f"blk.{layers}.{name}": pending(_made_up(name, shape)) for name, shape in shapes.items()}
-    )
+            keys[key] = np.append(value[:layers], [0 if "compress" in key else value[layers - 1]] * count)
+    tensors = {
+        f"blk.{layers + head}.{name}": pending(_made_up(name + "'" * head, shape))
+        for head in range(count)
+        for name, shape in shapes.items()
+    }
+    rewrite(file, path, keys, tensors)
     return path
 
 

@@ -1,17 +1,15 @@
-"""The one list of test models. A family joins by its folder, and a draft head by its name in `draft_heads.HEADS`."""
+"""The one list of test models. A family joins by its folder, and a draft head by its name in `draft_heads`."""
 
-from draft_heads import HEADS, with_head
+from draft_heads import BORN_WITH_HEADS, HEADS, MORE_HEADS, with_head
 from golden_models import ALL_CASES, model_path
 
-#: These reference models have a draft head as they are, so no copy of them needs one.
-_BORN_WITH_HEADS = ["glm4moe", "qwen35moe"]
 _MARK = "+head"
 
-EVERY_MODEL = ALL_CASES + [case + _MARK for case in HEADS if case not in _BORN_WITH_HEADS]
+EVERY_MODEL = ALL_CASES + [case + _MARK for case in HEADS + MORE_HEADS if case not in BORN_WITH_HEADS]
 
 
 def has_head(name):
-    return name.endswith(_MARK) or name in _BORN_WITH_HEADS
+    return name.endswith(_MARK) or name in BORN_WITH_HEADS
 
 
 def model_files(name, folder):

@@ -11,7 +11,7 @@ CASES, FAMILY_CASES = (sorted(path.parent.name for path in root.glob("*/model.gg
 ALL_CASES = CASES + FAMILY_CASES
 MOE_CASES = [case for case in CASES if case not in ("llama", "gemma4-dense")]
 #: Those with an index, pooled caches or hashed n-grams.
-SPARSE = ["glm-dsa", "glm5-next", "deepseek4", "qwen4exp"]
+SPARSE = ["glm-dsa", "glm5-next", "deepseek4", "qwen4exp", "minimax-m3"]
 #: One for each other kind of cache: full attention, windows, chunks, latent attention, the delta rule and Mamba.
 KINDS = ["qwen3moe", "gemma4-moe", "llama4", "deepseek3", "qwen35moe", "nemotron-puzzle"]
 THRESHOLD = 0.02

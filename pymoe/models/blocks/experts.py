@@ -36,13 +36,13 @@ class Router:
     biases_logits: bool = False
 
     @classmethod
-    def from_keys(cls, config: Config, usual: Scoring = "sigmoid") -> "Router":
-        """For the families whose files decide. `usual` holds where they name no function."""
+    def from_keys(cls, config: Config, usual: Scoring = "sigmoid", renormalize: bool = False) -> "Router":
+        """For the families whose files decide. The arguments hold where a file has no key."""
         function = config.integer("expert_gating_func", 0, most=len(_SCORINGS))
         groups = config.integer("expert_group_count", 1) or 1
         return cls(
             scoring=_SCORINGS.get(function, usual),
-            renormalize=config.flag("expert_weights_norm", False) or function == 3,
+            renormalize=config.flag("expert_weights_norm", renormalize) or function == 3,
             scale=config.real("expert_weights_scale", 1) or 1,
             groups=groups,
             groups_used=config.integer("expert_group_used_count", least=1, most=groups) if groups > 1 else 1,

@@ -95,6 +95,7 @@ _KINDS = "linear_attention", "full_attention", "indexed_attention"
 
 def hybrid_keys(s: Settings) -> Keys:
     s.expect(attn_output_gate=True, linear_value_head_dim=s.count("linear_key_head_dim"))
+    s.expect(output_gate_type=("silu", "swish"))
     interval = s.count("full_attention_interval", default=4, least=1)
     if "layer_types" in s:
         recurrent = [kind == _KINDS[0] for kind in s.per_layer("layer_types", *_KINDS)]

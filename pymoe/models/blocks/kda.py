@@ -1,11 +1,12 @@
 """Kimi delta attention: a delta net with a decay for each key value, and a convolution for each projection."""
 
-from pymoe.checkpoints.names import Names
+from pymoe.checkpoints.names import Keys, Names
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight
 from pymoe.graph.functions import apply
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import projections
+from pymoe.models.blocks.latent import latent_keys
 from pymoe.models.blocks.network import Layer
 from pymoe.models.blocks.recurrent import convolved, delta_rule
 
@@ -19,10 +20,14 @@ def convolved_heads(layer: Layer, x: Value) -> tuple[Value, Value, Value]:
 
 
 def low_rank_delta_net(layer: Layer, x: Value) -> Value:
-    """The heads' outputs, before `attn_output`. The decay and the output gate each come through two matrices."""
+    """The heads' outputs, before `attn_output`. The decay comes through two matrices, as may the output gate."""
     q, k, v = convolved_heads(layer, x)
     heads, size = layer.heads, v.size
-    rate, gate = (layer.linear(f"ssm_{name}_b", layer.linear(f"ssm_{name}_a", x), size) for name in "fg")
+
+    def low_rank(name: str) -> Value:
+        return layer.linear(f"{name}_b", layer.linear(f"{name}_a", x), size)
+
+    rate, gate = low_rank("ssm_f"), layer.linear("ssm_g", x, size) if "ssm_g" in layer else low_rank("ssm_g")
     rate, speed = (rate + layer.vector("ssm_dt.bias", size)).heads(heads), layer.vector("ssm_a", heads)[:, None]
     bound = layer.config.real("kda.gate_lower_bound", 0)
     decay = apply("exp", apply("sigmoid", rate * -speed) * bound if bound else apply("softplus", rate) * speed)
@@ -49,8 +54,32 @@ _SPELLINGS = {
     "num_expert_group": "n_group",
     "num_experts_per_token": "num_experts_per_tok",
 }
+_LINEAR_SPELLINGS = {
+    "linear_head_dim": "head_dim",
+    "linear_num_heads": "num_heads",
+    "linear_conv_kernel_dim": "short_conv_kernel_size",
+    "linear_lower_bound": "gate_lower_bound",
+}
 
 
 def respelled(s: Settings) -> Settings:
     """transformers saves some settings under other names than the published checkpoints have."""
-    return s.but(**{usual: s.values[other] for other, usual in _SPELLINGS.items() if other in s})
+    s = s.but(**{usual: s.values[other] for other, usual in _SPELLINGS.items() if other in s})
+    if "linear_attn_config" in s or "linear_num_heads" not in s:
+        return s
+    attending = [number for number, kind in enumerate(s.entries("layer_types"), 1) if kind != "linear_attention"]
+    linear = {usual: s.values.get(other) for other, usual in _LINEAR_SPELLINGS.items()}
+    return s.but(linear_attn_config=linear | {"full_attn_layers": attending, "safe_gate": "linear_lower_bound" in s})
+
+
+def hybrid_latent_keys(s: Settings) -> Keys:
+    """The keys of a decoder in which latent attention without RoPE takes the place of a delta net every few layers."""
+    s.expect(moe_router_activation_func="sigmoid", mla_use_nope=True)
+    linear = s.section("linear_attn_config")
+    linear.expect(num_heads=s.heads)
+    return latent_keys(s) | {
+        "attention.head_count_kv": [int(layer + 1 in linear.counts("full_attn_layers")) for layer in range(s.layers)],
+        "ssm.conv_kernel": linear.count("short_conv_kernel_size"),
+        "kda.head_dim": linear.count("head_dim"),
+        "kda.gate_lower_bound": linear.real("gate_lower_bound", default=None),
+    }

@@ -106,8 +106,10 @@ def _expansions(layer: Layer, rank: int, plain_width: int, value_width: int) -> 
 
 def _head_parts(expansion: Weight, s: Settings, keys: bool) -> Weight:
     """Each head's rows of the matrix that expands the latent: first those of its key, then those of its value."""
-    key_size, value_size = s.count("qk_nope_head_dim"), s.count("v_head_dim")
-    if expansion.height != s.heads * (key_size + value_size):
+    value_size = s.count("v_head_dim")
+    key_size, rest = divmod(expansion.height - s.heads * value_size, s.heads)
+    # A layer with no RoPE may take all of each key from the latent.
+    if rest or key_size - s.count("qk_nope_head_dim") not in (0, s.count("qk_rope_head_dim")):
         raise ValueError("the heads do not add up")
     offset, size = (0, key_size) if keys else (key_size, value_size)
     starts = range(offset, expansion.height, key_size + value_size)

@@ -100,7 +100,9 @@ def _yarn_ramp(config: Config, width: int, theta: float, truncate: bool) -> np.n
     if config.flag("rope.scaling.yarn_truncate", truncate):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, width - 1)
-    return np.clip((np.arange(width // 2) - low) / max(high - low, 0.001), 0, 1)
+    kept = 1 - np.clip((np.arange(width // 2) - low) / max(high - low, 0.001), 0, 1)
+    extrapolation = config.real("rope.scaling.yarn_ext_factor", 1)
+    return 1 - kept * (1 if extrapolation < 0 else extrapolation)  # to llama.cpp, a negative one is unset
 
 
 def _positive(config: Config, key: str, default: float) -> float:
