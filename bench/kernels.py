@@ -1,9 +1,9 @@
 """Time the matrix kernels of every format and instruction set, against this machine's limits.
 
-    python -m bench.kernels [--isa avx2 ...] [--format Q4_K ...] [--threads 1] [--json]
+    python -m bench.kernels [--isa avx2 ...] [--format Q4_K ...] [--threads 1] [--mapped] [--json]
 
 A step multiplies eight experts of 768 x 2048 that no cache holds, by 1, 4 or 32 tokens each. A figure is the best of
-three bursts of steps. The multiply-add peak is that of bytes, and measuring it needs a C compiler.
+three bursts of steps. Weights are packed where the CPU has a packed layout, unless `--mapped` is given. The multiply-add peak is that of bytes, and measuring it needs a C compiler.
 """
 
 import argparse
@@ -24,14 +24,16 @@ import numpy as np
 
 from pymoe import system
 from pymoe.benchmark.bandwidth import read_bandwidth
+from pymoe.engine.fetching import choose_fetching
 from pymoe.engine.program import Program, bare_step
+from pymoe.engine.store import Held, Store
 from pymoe.engine.threads import Workers, workers
 from pymoe.files.formats import FORMATS, Format
 from pymoe.graph.functions import picked_matmul
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
 from pymoe.kernels import isa as kernels
-from pymoe.kernels._kernels import Kernels, supported
+from pymoe.kernels._kernels import PACKED, Kernels, supported
 
 EXPERTS, ROWS, COLUMNS = 8, 768, 2048
 TOKENS = (1, 4, 32)
@@ -57,9 +59,8 @@ class Pool:
         self.bytes.reshape(-1, 1 << 20)[:] = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8)
         self._position = 0
 
-    def stack(self, format: Format) -> np.ndarray:
-        """[experts, rows, row bytes]."""
-        size = ROWS * format.row_bytes(COLUMNS)
+    def stack(self, size: int) -> np.ndarray:
+        """[experts, rows, row bytes], for experts of that many bytes."""
         return self.bytes[: POOL_BYTES // size * size].reshape(POOL_BYTES // size, ROWS, -1)
 
     def next_picks(self, stack: np.ndarray) -> np.ndarray:
@@ -69,12 +70,16 @@ class Pool:
         return np.arange(first, first + EXPERTS)
 
 
-def burst(pool: Pool, isa: str, format: Format, tokens: int, threads: Workers) -> float:
+def burst(pool: Pool, table: Kernels, format: Format, tokens: int, threads: Workers, packs: bool) -> float:
     """Multiply-adds a second, with the quantising of activations and the writing of results."""
-    stack, graph = pool.stack(format), Graph()
+    packed_bytes = packs * table.packed_bytes(format.id, ROWS, COLUMNS)
+    stack, graph, store = pool.stack(packed_bytes or ROWS * format.row_bytes(COLUMNS)), Graph(), Store(threads)
+    matrix = Matrix("weights", format, stack[:, :, : format.row_bytes(COLUMNS)])
+    if packed_bytes:
+        store.put(matrix, Held(matrix.addresses[None], format.id + PACKED, stack.strides[1]))
     source, routing = graph.input(COLUMNS), graph.input(0, "routing")
-    result = picked_matmul(Matrix("weights", format, stack), source, routing, EXPERTS)
-    program = Program(result, Kernels(isa), threads, capacity=tokens, slots=EXPERTS)
+    result = picked_matmul(matrix, source, routing, EXPERTS)
+    program = Program(result, table, threads, capacity=tokens, slots=EXPERTS, store=store)
     program.floats(source, tokens)[:, 0] = np.random.default_rng(0).standard_normal((tokens, COLUMNS))
     counts, ids, _ = program.routing(routing.op, tokens)
     out = np.ones((tokens, EXPERTS, ROWS), np.float32)
@@ -111,12 +116,15 @@ def peak(isa: str, threads: int) -> float | None:
     return max(rates)
 
 
-def measure(isas: list[str], formats: list[Format], threads: Workers) -> dict[str, Any]:
+def measure(isas: list[str], formats: list[Format], threads: Workers, packs: bool) -> dict[str, Any]:
     bandwidth, pool = read_bandwidth(threads.count), Pool()
     best = dict.fromkeys(product(isas, formats, TOKENS), 0.0)
+    tables = {isa: Kernels(isa) for isa in isas}
+    for table in tables.values():
+        choose_fetching([pool.bytes], table, threads)
     for _ in range(BURSTS):
-        for case, rate in best.items():
-            best[case] = max(rate, burst(pool, *case, threads))
+        for (isa, format, tokens), rate in best.items():
+            best[isa, format, tokens] = max(rate, burst(pool, tables[isa], format, tokens, threads, packs))
     return {
         "version": 1,
         "cpu": system.cpu_name(),
@@ -156,9 +164,10 @@ def main() -> None:
     parser.add_argument("--isa", nargs="+", choices=supported(), default=supported()[::-1])
     parser.add_argument("--format", nargs="+", type=str.upper, choices=formats, default=formats, metavar="FORMAT")
     parser.add_argument("--threads", type=int, choices=range(1, system.cpu_limit() + 1), default=1, metavar="N")
+    parser.add_argument("--mapped", action="store_true", help="multiply the file's own layout")
     parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown")
     args = parser.parse_args()
-    results = measure(args.isa, [formats[name] for name in args.format], workers(args.threads))
+    results = measure(args.isa, [formats[name] for name in args.format], workers(args.threads), not args.mapped)
     print(json.dumps(results, indent=2) if args.json else markdown(results))
 
 
