@@ -36,7 +36,7 @@ from pymoe.kernels import isa as kernels
 from pymoe.kernels._kernels import PACKED, Kernels, supported
 
 EXPERTS, ROWS, COLUMNS = 8, 768, 2048
-TOKENS = (1, 4, 32)
+TOKENS = (1, 2, 4, 32)
 POOL_BYTES = 768 << 20
 BURSTS, BURST_SECONDS = 3, 0.03
 # What turns a build for this very CPU into one for a lesser instruction set.
@@ -151,7 +151,7 @@ def markdown(results: dict[str, Any]) -> str:
     lines = [f"{results['cpu']}; threads: {results['threads']}; a bare read: {cell(bandwidth, None)} GB/s."]
     for isa, limit in results["peak_multiply_adds_per_second"].items():
         title = f"`{isa}`" + (f", peak {limit / 1e9:.0f} GMAC/s" if limit else "")
-        lines += ["", f"| {title} | GB/s, 1 token | GMAC/s, 1 token | 4 tokens | 32 tokens |", "|---|--:|--:|--:|--:|"]
+        lines += ["", f"| {title} | GB/s, 1 token | GMAC/s, 1 token | 2 tokens | 4 | 32 |", "|---|--:|--:|--:|--:|--:|"]
         for row in (row for row in results["kernels"] if row["isa"] == isa):
             rates = (cell(rate, limit) for rate in row["multiply_adds_per_second"].values())
             lines.append(f"| {' | '.join([row['format'], cell(row['bytes_per_second'], bandwidth), *rates])} |")

@@ -64,7 +64,7 @@ class Decoder:
     """Takes one-token steps at a fixed depth, for real or with their items timed."""
 
     def __init__(self, model: pymoe.Model, depth: int, library: ctypes.CDLL) -> None:
-        self.runner, self._library = model._engine.runner, library
+        self.runner, self._library = model._engine().runner, library
         self._random, self._log = np.random.default_rng(0), np.ones(LOG_NUMBERS, np.float32)
         self._context = self.runner.context(model.schedule)
         self.runner.evaluate(self._context, self._ids(depth))

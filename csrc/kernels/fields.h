@@ -11,7 +11,12 @@ INLINE vu byte_bits(vu words, int first, int count, int to) {
     return (first >= to ? words >> (first - to) : words << (to - first)) & EACH_BYTE(((1u << count) - 1) << to);
 }
 
-INLINE vf unsigned_byte(vu words, int byte) { return to_floats((vi)(words >> 8 * byte & 0xff)); }
+INLINE vf unsigned_byte(vu words, int byte) {
+#ifdef HALF_SUMS
+    if (byte == 1 || byte == 2) return to_floats((vi)copy_byte(words, byte, 1));
+#endif
+    return to_floats((vi)(words >> 8 * byte & 0xff));
+}
 INLINE vf signed_byte(vu words, int byte) { return to_floats((vi)(words << (24 - 8 * byte)) >> 24); }
 
 /* The F16 that a block starts with. */

@@ -32,8 +32,8 @@ GRID(iq3_s, IQ3_S_GRID, QUARTET, 512, 16)
 #define GRID_FORMAT WIDENED_FORMAT
 /* The codes above, with each sign. */
 static const level_table
-    iq1_levels = {3, {7, 9, 15, 17, 23, 25, 25, 25, 7, 9, 15, 17, 23, 25, 25, 25}},
-    iq2_levels = {3, {21, 39, 56, 72, 89, 107, 107, 107, 21, 39, 56, 72, 89, 107, 107, 107}},
+    iq1_levels = {3, {7, 9, 15, 17, 23, 25, 25, 25}},
+    iq2_levels = {3, {21, 39, 56, 72, 89, 107, 107, 107}},
     iq3_xxs_levels = {4, {1, 6, 10, 14, 18, 22, 26, 30, 34, 38, 42, 46, 50, 54, 58, 63}},
     iq3_s_levels = {4, {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31}};
 #endif

@@ -1,14 +1,15 @@
 /* The one matrix kernel for integer formats.
  *
  * A format supplies only an `unpack` function, which hands each group of 32 weights in a block of LANES rows to `emit`,
- * in order. For one token, `emit` multiplies at once. For more, it fills a panel in the first-level cache, which tiles
+ * in order. For a token or two, `emit` multiplies at once. For more, it fills a panel in the first-level cache, which tiles
  * then multiply. */
 #pragma once
 
-#include "kernels/packing.h"
+#include "kernels/dense_codes.h"
 #include "kernels/tiles.h"
 
 enum {
+    DIRECT_TOKENS = 2,   /* the most that skip the panel: a token and its draft */
     UNPACK_COST = 2,     /* unpacking takes about as long as multiplying this many tokens */
     TURN_COLUMNS = 256,  /* of one stream, before the next has its turn */
     STREAM_BYTES = 4096, /* the least: the hardware's prefetchers learn a stream anew in each page */
@@ -16,14 +17,41 @@ enum {
 
 typedef struct {
     code_layout layout;
-    bool direct, packed;
-    vf *block_scale;       /* see `common_scale` */
-    const pm_block *input; /* direct: the token's next block, the rows' totals, and what to fetch */
-    vf total;
+    bool direct, paired; /* whether a token is multiplied at once, and a second too */
+    bool packed, has_factors;
+    vf *block_scale;                       /* see `common_scale` */
+    vu factors[2];                         /* see `set_scale` */
+    const pm_block *inputs[DIRECT_TOKENS]; /* direct: each token's next block, the rows' totals, and what to fetch */
+    vf totals[DIRECT_TOKENS];
     uintptr_t fetch_from[FETCH_PASSES];
     code_group *unpacked; /* otherwise: the next group of a panel */
     fetcher *ahead;
 } code_sink;
+
+/* Give a run the scale `common` times one byte of each lane. Where sums are widened by a multiplication anyway, the
+ * byte joins that. Both products with it are exact, so the result is the same. */
+INLINE void set_scale(code_sink *sink, code_group *group, int run, vf common, vu words, int byte, bool is_signed) {
+#ifdef HALF_SUMS
+    if ((sink->has_factors = sink->direct)) {
+        if (run) sink->factors[1] = byte_as_factor(words, byte, is_signed);
+        else sink->factors[0] = byte_as_factor(words, byte, is_signed);
+        group->scale[run] = is_signed ? common * (1.0f / 256) : common;
+        return;
+    }
+#endif
+    (void)sink;
+    group->scale[run] = common * (is_signed ? signed_byte(words, byte) : unsigned_byte(words, byte));
+}
+
+INLINE void multiply_directly(code_sink *sink, const code_group *group, int token) {
+    const code_layout layout = sink->layout;
+    const pm_block *x = sink->inputs[token]++;
+    vf totals[1][TILE_VECTORS] = {{sink->totals[token]}};
+    const vu factors[2] = {sink->factors[0], sink->factors[1]}; /* a variable index would keep the sink in memory */
+    multiply_group(group, sink->has_factors, factors, &x, totals, zero_shift(layout), 1, 1, layout.bits,
+                   bias_of(layout), layout.runs);
+    sink->totals[token] = totals[0][0];
+}
 
 INLINE void emit(code_sink *sink, code_group *group) {
     const code_layout layout = sink->layout;
@@ -32,15 +60,12 @@ INLINE void emit(code_sink *sink, code_group *group) {
     if (sink->direct) {
         const int bytes = LANES * layout.block_bytes * PM_GROUP / layout.block;
         fetch_here(&sink->fetch_from[0], bytes);
-        vf totals[1][TILE_VECTORS] = {{sink->total}};
-        multiply_group(group, &sink->input, totals, zero_shift(layout), 1, 1, layout.bits, bias_of(layout),
-                       layout.runs);
-        sink->total = totals[0][0];
+        multiply_directly(sink, group, 0);
+        if (sink->paired) multiply_directly(sink, group, 1);
         if (!sink->packed) fetch_here(&sink->fetch_from[1], bytes);
         /* Q8_0 has the least work for each byte, so it asks fastest and has the most requests dropped.
          * Narrower vectors ask more slowly, and there a third pass costs more instructions than it saves waits. */
         if (!sink->packed && LANES == 16 && layout.block_bytes > layout.block) fetch_here(&sink->fetch_from[2], bytes);
-        sink->input++;
         return;
     }
     fetch_some(sink->ahead);
@@ -148,20 +173,20 @@ INLINE void multiply_stored(const pm_product *product, code_layout layout, unpac
     const int blocks = product->columns / layout.block;
     ROLLED for (int row = 0; row < product->rows; row += LANES) {
         const uint8_t *rows = product->weights + (size_t)row * stride;
-        sink.input = product->inputs[0];
-        sink.total = (vf){0};
+        sink.inputs[0] = product->inputs[0];
+        sink.totals[0] = (vf){0};
         ROLLED for (int b = 0; b < blocks; b++) {
             UNROLLED for (int pass = 0; pass < FETCH_PASSES; pass++)
                 sink.fetch_from[pass] = take_bytes(ahead.passes + pass, step);
             unpack(blocks_at(rows, stride, b, &sink), &sink);
         }
-        store(product->sums + row, sink.total);
+        store(product->sums + row, sink.totals[0]);
     }
 }
 
-/* One token times a packed panel. Each stream is an equal part of the panel, and they take turns. */
-INLINE void multiply_packed(const pm_product *product, code_layout layout, unpack_function *unpack) {
-    code_sink sink = {.layout = layout, .direct = true, .packed = true};
+/* A token or two times a packed panel. Each stream is an equal part of the panel, and they take turns. */
+INLINE void multiply_packed(const pm_product *product, code_layout layout, unpack_function *unpack, int tokens) {
+    code_sink sink = {.layout = layout, .direct = true, .paired = tokens == 2, .packed = true};
     const size_t cell = (size_t)(LANES * layout.block_bytes), stride = product->stride;
     int streams = at_most(product->fetching.streams, PM_PANEL_ROWS / LANES);
     while (streams > 1 && PM_PANEL_ROWS * stride < (size_t)streams * STREAM_BYTES) streams /= 2;
@@ -178,16 +203,35 @@ INLINE void multiply_packed(const pm_product *product, code_layout layout, unpac
             ROLLED for (int s = 0, last = at_most(first + turn, blocks); s < streams; s++) {
                 const uint8_t *cells = product->weights + (size_t)(s * rows + row) * stride;
                 float *sums = product->sums + s * rows + row;
-                sink.input = (const pm_block *)product->inputs[0] + first * (layout.block / PM_GROUP);
-                sink.total = first ? load(sums) : (vf){0};
+                UNROLLED for (int t = 0; t < tokens; t++) {
+                    sink.inputs[t] = (const pm_block *)product->inputs[t] + first * (layout.block / PM_GROUP);
+                    sink.totals[t] = first ? load(sums + t * PM_PANEL_ROWS) : (vf){0};
+                }
                 next = before;
                 ROLLED for (int b = first; b < last; b++) {
                     sink.fetch_from[0] = take_bytes(&next, cell) + (size_t)s * part;
                     unpack(blocks_at(cells, stride, b, &sink), &sink);
                 }
-                store(sums, sink.total);
+                UNROLLED for (int t = 0; t < tokens; t++) store(sums + t * PM_PANEL_ROWS, sink.totals[t]);
             }
         }
+}
+
+/* The cell of a format that keeps its size when packed. */
+INLINE void make_cell(const uint8_t *rows, size_t stride, uint8_t *cell, code_layout layout, fill_function *fill) {
+    transpose_block(blocks_at(rows, stride, 0, &(code_sink){.layout = layout}), cell);
+    if (!layout.dense) return;
+    code_group groups[8][TILE_VECTORS];
+    fill(rows, stride, 1, groups[0], &(fetcher){0});
+    ROLLED for (int g = 0; g < layout.block / PM_GROUP; g++)
+        store_dense_codes(cell + (layout.codes_at + 4 * layout.bits * g) * LANES, layout.bits, groups[g]->codes);
+}
+
+/* Whether the block is packed, with dense codes. If so, these are group g's. */
+INLINE bool load_if_dense(row_blocks block, const code_sink *sink, int g, vu codes[8]) {
+    const code_layout layout = sink->layout;
+    if (block.packed && layout.dense) load_dense_codes(block, layout.codes_at + 4 * layout.bits * g, layout.bits, codes);
+    return block.packed && layout.dense;
 }
 
 /* Make `fill_FORM_NAME` and `multiply_FORM_NAME`, where the form is `stored` or `packed`. */
@@ -198,8 +242,9 @@ INLINE void multiply_packed(const pm_product *product, code_layout layout, unpac
         ROLLED for (int b = 0; b < blocks; b++) unpack(blocks_at(rows, stride, b, &sink), &sink);                      \
     }                                                                                                                  \
     static void multiply_##form##_##name(const pm_product *product) {                                                  \
-        if (product->tokens == 1 && (is_packed || product->rows % LANES == 0))                                         \
-            multiply_##form(product, layout_of(), unpack);                                                             \
+        if (is_packed && product->tokens == 1) multiply_packed(product, layout_of(), unpack, 1);                       \
+        else if (is_packed && product->tokens == 2) multiply_packed(product, layout_of(), unpack, 2);                  \
+        else if (product->tokens == 1 && product->rows % LANES == 0) multiply_stored(product, layout_of(), unpack);    \
         else multiply_by_panels(product, layout_of(), fill_##form##_##name, tile_for(layout_of()), is_packed);         \
     }
 
@@ -230,6 +275,6 @@ INLINE void multiply_packed(const pm_product *product, code_layout layout, unpac
 #define LANE_FORMAT(name, ...)                                                                                         \
     STORED_KERNELS(name, __VA_ARGS__)                                                                                  \
     static void cell_##name(const uint8_t *rows, size_t stride, uint8_t *cell) {                                       \
-        transpose_block(blocks_at(rows, stride, 0, &(code_sink){.layout = layout_##name()}), cell);                    \
+        make_cell(rows, stride, cell, layout_##name(), fill_stored_##name);                                            \
     }                                                                                                                  \
     PACKED_KERNELS(name, layout_##name, unpack_##name)

@@ -14,9 +14,9 @@ INLINE void unpack_q2_k(row_blocks block, code_sink *sink) {
         /* Odd groups stay two bits up, under a quarter of the scale: that spares their shifts. */
         UNROLLED for (int j = 0; j < 8; j++) group.codes[j] = byte_bits(pairs[j], g % 4 * 2, 2, g % 2 * 2);
         UNROLLED for (int run = 0; run < 2; run++) {
-            const int first = g % 2 * 16 + run * 8;
-            group.scale[run] = (g % 2 ? scale * 0.25f : scale) * to_floats((vi)(scales[g / 2] >> first & 15));
-            group.offset[run] = minus_minimum * to_floats((vi)(scales[g / 2] >> (first + 4) & 15));
+            const int byte = g % 2 * 2 + run;
+            set_scale(sink, &group, run, g % 2 ? scale * 0.25f : scale, byte_bits(scales[g / 2], 0, 4, 0), byte, false);
+            group.offset[run] = minus_minimum * unsigned_byte(byte_bits(scales[g / 2], 4, 4, 0), byte);
         }
         emit(sink, &group);
     }
@@ -32,17 +32,19 @@ INLINE void unpack_q3_k(row_blocks block, code_sink *sink) {
     UNROLLED for (int word = 0; word < 4; word++)
         scales[word] =
             (vu)((vb)(byte_bits(tail[word % 2], word / 2 * 4, 4, 0) | byte_bits(tail[2], 2 * word, 2, 4)) - 32);
-    load_wide_field(block, 0, third_bits);
     UNROLLED for (int g = 0; g < 8; g++) {
-        if (g % 4 == 0) load_wide_field(block, 32 + 8 * g, pairs);
-        code_group group = {.scale = {scale * signed_byte(scales[g / 2], g % 2 * 2),
-                                      scale * signed_byte(scales[g / 2], g % 2 * 2 + 1)}};
-        UNROLLED for (int j = 0; j < 8; j++)
-            group.codes[j] = byte_bits(pairs[j], g % 4 * 2, 2, 0) | byte_bits(third_bits[j], g, 1, 2);
+        code_group group;
+        UNROLLED for (int run = 0; run < 2; run++) set_scale(sink, &group, run, scale, scales[g / 2], g % 2 * 2 + run, true);
+        if (!load_if_dense(block, sink, g, group.codes)) {
+            if (g == 0) load_wide_field(block, 0, third_bits);
+            if (g % 4 == 0) load_wide_field(block, 32 + 8 * g, pairs);
+            UNROLLED for (int j = 0; j < 8; j++)
+                group.codes[j] = byte_bits(pairs[j], g % 4 * 2, 2, 0) | byte_bits(third_bits[j], g, 1, 2);
+        }
         emit(sink, &group);
     }
 }
-LANE_FORMAT(q3_k, .block = 256, .block_bytes = 110, .bits = 3, .zero = 4, .runs = 2, .ends_odd = true)
+LANE_FORMAT(q3_k, .block = 256, .block_bytes = 110, .bits = 3, .zero = 4, .runs = 2, .ends_odd = true, .dense = true)
 
 void PER_ISA(pm_install_narrow_k_quants)(pm_format formats[PM_FORMAT_LIMIT]) {
     install_q2_k(formats + 10);

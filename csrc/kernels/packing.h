@@ -62,16 +62,16 @@ typedef void cell_function(const uint8_t *rows, size_t stride, uint8_t *cell);
 
 /* Pack a panel of `count` rows. The rows that it lacks become zeros. No block takes more than 256 bytes. */
 INLINE void pack_panel(const uint8_t *rows, size_t stride, int count, int blocks, uint8_t *panel, size_t block_bytes,
-                       size_t packed_bytes, cell_function *make_cell) {
+                       size_t packed_bytes, cell_function *make) {
     for (int first = 0; first < PM_PANEL_ROWS; first += LANES)
         for (size_t b = 0; b < (size_t)blocks; b++, panel += LANES * packed_bytes) {
             if (first + LANES <= count) {
-                make_cell(rows + (size_t)first * stride + b * block_bytes, stride, panel);
+                make(rows + (size_t)first * stride + b * block_bytes, stride, panel);
                 continue;
             }
             uint8_t padded[LANES][256] = {0};
             for (int row = first; row < count; row++)
                 memcpy(padded[row - first], rows + (size_t)row * stride + b * block_bytes, block_bytes);
-            make_cell(padded[0], sizeof *padded, panel);
+            make(padded[0], sizeof *padded, panel);
         }
 }

@@ -20,8 +20,9 @@ INLINE void unpack_q4_1(row_blocks block, code_sink *sink) {
 }
 LANE_FORMAT(q4_1, .block = 32, .block_bytes = 20, .bits = 4, .offsets = true, .runs = 1)
 
-/* Bit i of the four bytes from `first` in `head` is the fifth bit of weight i. */
-INLINE void add_fifth_bits(vu codes[8], const vu head[2], int first) {
+/* Bit i of the four bytes from `first` in `head` is the fifth bit of weight i. Nibbles follow. */
+INLINE void load_five_bits(row_blocks block, const vu head[2], int first, vu codes[8]) {
+    load_nibbles(block, first + 4, codes);
     UNROLLED for (int j = 0; j < 8; j++) {
         const int byte = first + j / 2;
         codes[j] = add_where(codes[j], repeat_byte(head[byte / 4], byte % 4), 0x08040201u << j % 2 * 4, 16);
@@ -33,22 +34,20 @@ INLINE void unpack_q5_0(row_blocks block, code_sink *sink) {
     vu head[4];
     load_field(block, 0, head);
     code_group group = {.scale = {opening_half(block)}};
-    load_nibbles(block, 6, group.codes);
-    add_fifth_bits(group.codes, head, 2);
+    if (!load_if_dense(block, sink, 0, group.codes)) load_five_bits(block, head, 2, group.codes);
     emit(sink, &group);
 }
-LANE_FORMAT(q5_0, .block = 32, .block_bytes = 22, .bits = 5, .zero = 16, .runs = 1)
+LANE_FORMAT(q5_0, .block = 32, .block_bytes = 22, .bits = 5, .zero = 16, .runs = 1, .dense = true, .codes_at = 2)
 
 /* F16 scale, F16 offset, 32 fifth bits, 16 bytes of nibbles. */
 INLINE void unpack_q5_1(row_blocks block, code_sink *sink) {
     vu head[4];
     load_field(block, 0, head);
     code_group group = {.scale = {low_halves(head[0])}, .offset = {low_halves(head[0] >> 16)}};
-    load_nibbles(block, 8, group.codes);
-    add_fifth_bits(group.codes, head, 4);
+    if (!load_if_dense(block, sink, 0, group.codes)) load_five_bits(block, head, 4, group.codes);
     emit(sink, &group);
 }
-LANE_FORMAT(q5_1, .block = 32, .block_bytes = 24, .bits = 5, .offsets = true, .runs = 1)
+LANE_FORMAT(q5_1, .block = 32, .block_bytes = 24, .bits = 5, .offsets = true, .runs = 1, .dense = true, .codes_at = 4)
 
 /* F16 scale, 32 signed bytes. */
 INLINE void unpack_q8_0(row_blocks block, code_sink *sink) {

@@ -17,6 +17,8 @@ typedef struct {
     bool offsets; /* never together with a zero */
     int runs;     /* scales in a group: 1 or 2 */
     bool ends_odd; /* bytes that make no whole word come last, and not first */
+    bool dense;    /* a packed copy has the codes as in dense_codes.h, from byte `codes_at` on */
+    int codes_at;
 } code_layout;
 
 typedef struct {
@@ -59,6 +61,7 @@ INLINE vi minus_run_sum(const pm_block *x, int runs, int run) {
     if (runs == 1) return splat_int(x->minus_sum);
     return run == 0 ? splat_int(x->minus_first) : splat_int(x->minus_sum) - splat_int(x->minus_first);
 }
+#define widen_by(sums, factors) ((void)(factors), (sums))
 #define is_centred(bits, bias) false
 #define stretch_of(bits, bias) dot_steps(bits)
 #define centre(x, first, stretch, shift) ((vi){0})
@@ -66,14 +69,18 @@ INLINE vi minus_run_sum(const pm_block *x, int runs, int run) {
 
 INLINE vf add_run(vf total, vi sums, const code_group *group, const pm_block *x, code_bias bias, int runs, int run) {
     vf term = to_floats(sums) * group->scale[run];
-    if (bias == OFFSET)
-        term = fused(group->offset[run], runs == 1 ? splat(x->sum) : to_floats(-minus_run_sum(x, runs, run)), term);
+    if (bias == OFFSET) {
+        const vf minus_first = runs == 1 ? (vf){0} : to_floats(minus_run_sum(x, runs, 0));
+        term = fused(group->offset[run], runs == 1 ? splat(x->sum) : run ? x->sum + minus_first : -minus_first, term);
+    }
     return fused(term, splat(x->scale), total);
 }
 
-/* Add one group of `vectors` x `tokens` to the totals. Every loop here unrolls, so that the sums are registers. */
-INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf totals[][TILE_VECTORS], vu shift,
-                           int vectors, int tokens, int bits, code_bias bias, int runs) {
+/* Add one group of `vectors` x `tokens` to the totals. Every loop here unrolls, so that the sums are registers.
+ * Any `factors` multiply each run's integer sums: see `set_scale`. */
+INLINE void multiply_group(const code_group *group, bool has_factors, const vu *factors, const pm_block *const *x,
+                           vf totals[][TILE_VECTORS], vu shift, int vectors, int tokens, int bits, code_bias bias,
+                           int runs) {
     const int steps = 8 / runs;
     const bool centred = is_centred(bits, bias);
     UNROLLED for (int run = 0; run < runs; run++) {
@@ -87,6 +94,7 @@ INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf
         const int8_t *inputs[TILE_TOKENS];
         UNROLLED for (int v = 0; v < vectors; v++) codes[v] = group[v].codes;
         UNROLLED for (int t = 0; t < tokens; t++) inputs[t] = x[t]->codes;
+        (void)has_factors, (void)factors;
         dot_run(sums, codes, inputs, vectors, tokens, run * steps, (run + 1) * steps, bits);
 #else
         const int stretch = dot_steps(bits) ? at_most(stretch_of(bits, bias), steps) : steps;
@@ -102,7 +110,9 @@ INLINE void multiply_group(const code_group *group, const pm_block *const *x, vf
                         partial[t][v] = dot(partial[t][v], group[v].codes[step], x[t]->codes, step, bits);
             UNROLLED for (int t = 0; t < tokens; t++)
                 UNROLLED for (int v = 0; v < vectors; v++)
-                    sums[t][v] = dot_steps(bits) ? sums[t][v] + widen(partial[t][v], bits) : partial[t][v];
+                    sums[t][v] = has_factors       ? sums[t][v] + widen_by(partial[t][v], factors[run])
+                                 : dot_steps(bits) ? sums[t][v] + widen(partial[t][v], bits)
+                                                   : partial[t][v];
         }
 #endif
         UNROLLED for (int t = 0; t < tokens; t++)
@@ -133,7 +143,7 @@ INLINE void multiply_tile(tile_work *work, int tokens, int bits, code_bias bias,
         const pm_block *x[TILE_TOKENS];
         UNROLLED for (int t = 0; t < tokens; t++) x[t] = rows[t] + g;
         fetch_some(&work->ahead);
-        multiply_group(panel->groups[g], x, totals, panel->zero_shift, TILE_VECTORS, tokens, bits, bias, runs);
+        multiply_group(panel->groups[g], false, NULL, x, totals, panel->zero_shift, TILE_VECTORS, tokens, bits, bias, runs);
     }
     UNROLLED for (int t = 0; t < tokens; t++)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) store(work->sums + t * PM_PANEL_ROWS + v * LANES, totals[t][v]);

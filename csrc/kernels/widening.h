@@ -2,8 +2,7 @@
  *
  * Their weights take 6 or 16 values, which three or four bits name and a byte shuffle expands. The codes and scales
  * come out as they were, so results keep their bits. A widened block is an F32 scale, a 4-bit s for each run, whose
- * factor is 2s + 1, and then three or four words for each group. Word j has the levels of codes[j] in its low nibbles,
- * and of codes[j + 4] in its high ones. With three bits, the fourth word is spread over the others' spare bits. */
+ * factor is 2s + 1, and then each group's levels, as dense codes. */
 #pragma once
 
 #include "kernels/fields.h"
@@ -12,7 +11,7 @@
 /* Always a compile-time constant. */
 typedef struct {
     int bits;          /* 3 or 4 */
-    uint8_t codes[16]; /* ascending; with three bits, eight of them, twice */
+    uint8_t codes[16]; /* ascending; as many as the bits can name */
 } level_table;
 
 /* A block's scale, by which its unpacking multiplies each run's factor. Widening takes it, and sees bare factors. */
@@ -38,13 +37,8 @@ INLINE void unpack_widened(row_blocks block, code_sink *sink, const level_table 
             group.scale[run] = scale * fused(to_floats((vi)(factors[run] & 15)), splat(2), splat(1));
             factors[run] >>= 4;
         }
-        vu words[4] = {0};
-        UNROLLED for (int j = 0; j < levels->bits; j++) {
-            words[j] = packed_word(block, j);
-            if (levels->bits == 3) words[3] |= (words[j] & EACH_BYTE(0x88)) >> (3 - j);
-        }
-        UNROLLED for (int j = 0; j < 8; j++)
-            group.codes[j] = shuffle_bytes(repeat_table(levels->codes), byte_bits(words[j % 4], j / 4 * 4, 4, 0));
+        load_dense_codes(block, 0, levels->bits, group.codes);
+        UNROLLED for (int j = 0; j < 8; j++) group.codes[j] = shuffle_bytes(repeat_table(levels->codes), group.codes[j]);
         emit(sink, &group);
     }
 }
@@ -70,11 +64,9 @@ INLINE void widen_block(const uint8_t *rows, size_t stride, uint8_t *cell, code_
     ROLLED for (int g = 0; g < 8; g++) {
         UNROLLED for (int run = 0; run < layout.runs; run++)
             factors[run] |= (vu)nearest(groups[g]->scale[run]) >> 1 << 4 * g;
-        vu words[4];
-        ROLLED for (int j = 0; j < 4; j++)
-            words[j] = levels_of(groups[g]->codes[j], levels) | levels_of(groups[g]->codes[j + 4], levels) << 4;
-        UNROLLED for (int j = 0; j < levels->bits; j++, next += sizeof(vu))
-            store_ints(next, (vi)(levels->bits == 4 ? words[j] : words[j] | (words[3] << (3 - j) & EACH_BYTE(0x88))));
+        ROLLED for (int j = 0; j < 8; j++) groups[g]->codes[j] = levels_of(groups[g]->codes[j], levels);
+        store_dense_codes(next, levels->bits, groups[g]->codes);
+        next += (size_t)levels->bits * sizeof(vu);
     }
     store(cell, scale);
     UNROLLED for (int run = 0; run < layout.runs; run++)

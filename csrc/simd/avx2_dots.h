@@ -18,6 +18,20 @@ INLINE vi add_halves(vi a, vi b) { return (vi)((halves)a + (halves)b); }
 INLINE vi subtract_halves(vi a, vi b) { return (vi)((halves)a - (halves)b); }
 INLINE vi shift_halves(vi a, vu shift) { return (vi)_mm256_sll_epi16((__m256i)a, _mm_cvtsi32_si128((int)shift[0])); }
 
+/* `widen`, times the factors that `byte_as_factor` made. */
+INLINE vi widen_by(vi sums, vu factors) { return (vi)_mm256_madd_epi16((__m256i)sums, (__m256i)factors); }
+
+/* One byte of each lane, copied to those of its bytes that `places` marks with 1. The others are zero. */
+INLINE vu copy_byte(vu words, int byte, uint32_t places) {
+    const vu first = (vu)(lane_numbers() & 3) * 4 + (unsigned)byte;
+    return shuffle_bytes(words, first * places | (0x01010101u ^ places) << 7);
+}
+
+/* A signed byte comes out 256 times too large. */
+INLINE vu byte_as_factor(vu words, int byte, bool is_signed) {
+    return copy_byte(words, byte, is_signed ? 0x01000100 : 0x00010001);
+}
+
 /* The two sums of 16 activations and of 32, negated, as `minus_first` and `minus_sum`. */
 INLINE void sum_halves(const int8_t *codes, int32_t *first, int32_t *all) {
     __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), (__m256i)load(codes));

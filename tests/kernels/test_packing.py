@@ -69,11 +69,12 @@ def test_a_packed_copy_gives_the_same_bits_and_is_read_no_further_than_it_goes(i
     columns, usual = -(-2850 // block) * block, kernels.fetching  # long enough for four streams, with a short last turn
     data, x = before_guard_page(random_weights(type, (77, columns))), inputs(7, columns)
     wanted = ops.mul_mat(data, type, x, threads=1)
-    for tokens in 2, 3, 4, 7:
+    for tokens in 3, 4, 7:
         assert packed_product(type, data, x[:tokens]).tobytes() == wanted[:tokens].tobytes()
     try:
         for kernels.fetching in WAYS:
-            assert packed_product(type, data, x[:1]).tobytes() == wanted[:1].tobytes()
+            for tokens in 1, 2:
+                assert packed_product(type, data, x[:tokens]).tobytes() == wanted[:tokens].tobytes()
     finally:
         kernels.fetching = usual
 
