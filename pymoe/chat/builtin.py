@@ -37,10 +37,24 @@ _HARMONY = (
     "{% else %}{{ 'user' if m.role == 'user' else 'developer' }}{% endif %}<|message|>{{ m.content }}<|end|>{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+_KIMI = """\
+{% macro tag(name, attributes='') %}<|open|>{{ name }}{{ attributes }}<|sep|>{{ caller() }}<|close|>{{ name }}<|sep|>\
+{% endmacro %}\
+{% set kinds = {'"': 'string', '{': 'object', '[': 'array', 't': 'boolean', 'f': 'boolean', 'n': 'null'} %}\
+{% for m in messages %}{% call tag('message', ' role="%s"' % m.role) %}{% if m.role == 'assistant' %}\
+{% if thinking is not false %}{% call tag('think') %}{{ m.reasoning_content }}{% endcall %}{% endif %}\
+{% call tag('response') %}{{ m.content }}{% endcall %}{% if m.tool_calls %}{% call tag('tools') %}\
+{% for c in m.tool_calls %}{% call tag('call', ' tool="%s" index="%d"' % (c.function.name, loop.index)) %}\
+{% for key, value in c.function.arguments.items() %}{% set json = value | tojson %}\
+{% call tag('argument', ' key="%s" type="%s"' % (key, kinds.get(json[0], 'number'))) %}\
+{{ value if value is string else json }}{% endcall %}{% endfor %}{% endcall %}{% endfor %}{% endcall %}{% endif %}\
+{% else %}{{ m.content }}{% endif %}{% endcall %}<|end_of_msg|>{% endfor %}{% if add_generation_prompt %}\
+<|open|>message role="assistant"<|sep|><|open|>{{ 'response' if thinking is false else 'think' }}<|sep|>{% endif %}"""
 #: The first is taken whose markers are all tokens.
 _BY_MARKERS = {
     ("<｜User｜>", "｜DSML｜"): _DEEPSEEK,
     ("<|turn>", "<|channel>"): _GEMMA,
+    ("<|open|>", "<|sep|>", "<|end_of_msg|>"): _KIMI,
     ("<|im_start|>",): _CHATML,
     ("<|start|>", "<|channel|>", "<|constrain|>"): _HARMONY,
 }

@@ -47,12 +47,13 @@ class Grammar(Constraint):
     def copy(self) -> "Grammar":
         return Grammar([matcher.deep_copy() for matcher in self._matchers], self._size, self._byte_tokens)
 
-    def after(self, text: bytes) -> "Grammar | None":
-        """A copy that has moved past ordinary text, if that fits."""
+    def after(self, *pieces: bytes | int) -> "Grammar | None":
+        """A copy that has moved past ordinary text and control tokens, if they fit."""
         grammar = self.copy()
         try:
-            for byte in text:
-                grammar.accept(self._byte_tokens[byte])
+            for piece in pieces:
+                for token in [piece] if isinstance(piece, int) else map(self._byte_tokens.__getitem__, piece):
+                    grammar.accept(token)
         except (InputError, KeyError):
             return None
         return grammar
@@ -106,9 +107,9 @@ class OnceOpened(_Watch):
     """Free text until it opens a call, and from there the grammar of `calls`. Until then, no mask is computed."""
 
     def __init__(self, calls: Grammar, openings: Mapping[str, str], prompt: Prompt, tokenizer: Tokenizer) -> None:
-        thinking = None if prompt.format.parser.calls_close_reasoning else prompt.format.thinking
+        thinking = None if prompt.format.calls_close_reasoning else prompt.format.thinking
         super().__init__(prompt, tokenizer, thinking or (), openings)
-        self._calls, self._openings = calls, {opening.encode(): rest.encode() for opening, rest in openings.items()}
+        self._calls, self._openings = calls, {opening.encode(): start for opening, start in openings.items()}
         self._open: Grammar | None = None
 
     def allowed(self) -> np.ndarray | None:
@@ -120,7 +121,7 @@ class OnceOpened(_Watch):
 
     def admits(self, token: int) -> bool:
         """A token that completes an opening may run on into the call."""
-        return (text := self._call_text(token)) is None or self._calls.after(text) is not None
+        return (text := self._call_text(token)) is None or self._calls.after(*text) is not None
 
     def accept(self, token: int) -> None:
         if self._open:
@@ -129,14 +130,15 @@ class OnceOpened(_Watch):
             except InputError:
                 self._open = None
         elif (text := self._call_text(token)) is not None:
-            self._open = self._calls.after(text)
+            self._open = self._calls.after(*text)
         super().accept(token)
 
-    def _call_text(self, token: int) -> bytes | None:
+    def _call_text(self, token: int) -> list[bytes | int] | None:
         """How much of a call stands written, if this token opens one."""
-        for opening, written in () if self._is_thinking or self._open else self._openings.items():
+        for opening, start in () if self._is_thinking or self._open else self._openings.items():
             if (rest := self._past(opening, token)) is not None:
-                return written + rest
+                pieces = self._tokenizer.controls.split(start)
+                return [*(piece.encode() if isinstance(piece, str) else piece for piece in pieces), rest]
         return None
 
 

@@ -1,33 +1,41 @@
 """What a chat format states: how it is recognised, parsed and constrained, and what its templates need."""
 
-import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from pymoe.chat.lark import Lark
+from pymoe.chat.lark import NEWLINES, Lark
+from pymoe.chat.layouts import JsonObjects, Markup, is_tag
 from pymoe.chat.messages import Message
+from pymoe.chat.parameters import OfferedTools, Parameters
 from pymoe.chat.parser import ReplyParser
+from pymoe.chat.schemas import Schema
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, is_required, listed_values, parameter_kinds, properties
+from pymoe.chat.values import Tools
 
 #: In `Format.openings`, the very start of a reply.
 REPLY_START = "\0"
-NEWLINES = r"/\n{1,2}/?"
+#: The layout that most models can imitate.
+HERMES = JsonObjects("<tool_call>\n", after_call="\n</tool_call>", separator="\n")
 
 
-class Format:
-    """As it stands, plain text that may open with reasoning. A subclass is made for one template's source.
+@dataclass(frozen=True)
+class Format(Markup):
+    """As it stands, plain text that may open with reasoning. Most formats differ only in their fields."""
 
-    Its grammar is the plainest way to write what its parser reads.
-    """
-
-    name: ClassVar[str] = "plain"
+    name: str = "plain"
     #: A template is of this format if it holds all the strings of any row.
-    signs: ClassVar[tuple[tuple[str, ...], ...]] = ((),)
-    parser: ClassVar[type[ReplyParser]] = TaggedParser
-    #: What opens and closes reasoning, where a prompt may leave it open.
-    thinking: ClassVar[tuple[str, str] | None] = ("<think>", "</think>")
-    #: The same, for a format whose reasoning is a message of its own.
+    signs: tuple[tuple[str, ...], ...] = ((),)
+    #: Other texts with which its models open calls, each with what it stands for.
+    other_openings: tuple[tuple[str, str], ...] = ()
+    #: Whether the markup that a template writes takes the place of the format's own (`learning.py`).
+    learns: bool = True
+    #: The source of the template that it was fitted to, and whether that has reasoning.
+    template: str = ""
+    may_think: bool = False
+
+    parser_type: ClassVar[type[ReplyParser]] = TaggedParser
+    #: What opens and closes reasoning, for a format in which that is a message of its own.
     thought_message: ClassVar[tuple[str, str] | None] = None
     #: What stands between the prompt and the answer's first word.
     answer_header: ClassVar[str] = ""
@@ -35,21 +43,25 @@ class Format:
     #: The efforts that its models know, where their templates pass on any word.
     efforts: ClassVar[tuple[str, ...]] = ()
 
-    #: Calls are `opening`, `first`, a `call`, any number of `separator` and a `call`, and `closing`.
-    #: With no opening the format has no calls, and with no separator a reply has at most one.
-    opening: str | None = None
-    first, closing = "", ""
-    separator: str | None = None
+    @property
+    def has_calls(self) -> bool:
+        return bool(self.layouts)
 
-    def __init__(self, template: str = "") -> None:
-        self.template = template
+    def fitted(self, template: str) -> "Format":
+        """The format as a template's source shows it."""
+        layouts = tuple(sorted(self.layouts, key=lambda layout: layout.sign not in template))
+        may_think = bool(self.thinking and self.thinking[0] in template)
+        return replace(self, template=template, layouts=layouts, may_think=may_think)
 
-    def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
-        """Change checked messages, and the template's variables, to suit the templates of this format."""
+    def parser(self, tools: Tools | None = None, **options: Any) -> ReplyParser:
+        return self.parser_type(self, OfferedTools(tools), **options)
+
+    def adapt(self, messages: list[Message]) -> None:
+        """Change checked messages to suit the templates of this format."""
 
     def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Calls, each a name and arguments, as text for templates that would leave them out."""
-        return "\n".join(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
+        return (*self.layouts, HERMES)[0].written(calls)
 
     def opened(self, text: str) -> str:
         """What the template rendered, made to end where the reply begins."""
@@ -60,59 +72,41 @@ class Format:
         return bool(self.thinking and prompt.rstrip().endswith(self.thinking[0]))
 
     def openings(self, names: Collection[str]) -> dict[str, str]:
-        """The texts with which a model opens calls of those tools, and how far into `calls` each has come."""
-        return {self.opening: ""} if self.opening else {}
+        """The texts with which a model opens calls of those tools, each with the start of `calls` that it means."""
+        layout = self.layouts[0]
+        starts = {layout.marker: layout.marker, **dict(self.other_openings)}
+        if is_tag(layout.call_marker):
+            starts.setdefault(layout.call_marker, layout.opening + layout.call_marker)
+        # What is no whole tag may be any text, until a tool's name follows.
+        return {
+            text + name: start + name for text, start in starts.items() for name in ([""] if is_tag(text) else names)
+        }
 
     def reasoning(self, g: Lark, prompt: str) -> str:
         """The reasoning that may, or must, come first."""
         if not self.thinking:
             return ""
         opening, closing = self.thinking
-        rest = f"{g.text_through(closing)} {NEWLINES}"
         if self.opens_reasoning(prompt):
-            return rest
-        may_think = opening in self.template and not prompt.rstrip().endswith(closing)
-        return f"({g.literal(opening)} {rest})?" if may_think else ""
+            return f"{g.text_through(closing)} {NEWLINES}"
+        start = NEWLINES if self.opens_with_newline else ""
+        if not self.may_think or prompt.rstrip().endswith(closing):
+            return start
+        return f"{start} (({g.literal(opening)} {g.text_through(closing)} | {g.literal(closing)}) {NEWLINES})?"
 
-    def json_answer(self, g: Lark, schema: Any) -> str:
-        return g.json(schema, indented=True)
+    def json_answer(self, g: Lark, schema: Schema) -> str:
+        answer = g.json(schema, indented=True)
+        if not self.answer_tags or self.wraps_only_after_reasoning:
+            return answer
+        opening, closing = map(g.literal, self.answer_tags)
+        return f"({opening} {NEWLINES})? {answer} ({NEWLINES} {closing} {NEWLINES})? {self._ending(g)}"
 
-    def calls(self, g: Lark, tools: Mapping[str, Schema], parallel: bool) -> str:
-        """What follows `opening`: one call of any of `tools`, or with `parallel` several."""
-        call = g.either(self.call(g, name, schema) for name, schema in tools.items())
-        more = f"({g.literal(self.separator)} {call})*" if parallel and self.separator is not None else ""
-        return g.around(self.first, f"{call} {more}", self.closing)
+    def calls(self, g: Lark, tools: Mapping[str, Parameters], parallel: bool) -> str:
+        """One call of any of `tools`, or with `parallel` any number."""
+        wrapping = () if self.wraps_only_after_reasoning else self.answer_tags or ()
+        no_answer = f"(({g.literal(wrapping[0])})? {NEWLINES} {g.literal(wrapping[1])})?" if wrapping else ""
+        layout = self.layouts[0]
+        return f"{no_answer} {layout.gap(g)} {layout.grammar(g, tools, parallel)} {self._ending(g)}"
 
-    def call(self, g: Lark, name: str, schema: Schema) -> str:
-        raise NotImplementedError
-
-
-def json_arguments(g: Lark, schema: Schema) -> str:
-    """A tool that lists its parameters, or has none, takes no others unless it says so."""
-    is_free = "type" in schema and "properties" not in schema
-    return g.json({"additionalProperties": is_free, **schema, "type": "object"})
-
-
-def json_call(g: Lark, name: str, schema: Schema, key: str = "arguments") -> str:
-    return g.around(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": ', json_arguments(g, schema), "}")
-
-
-def tagged_arguments(
-    g: Lark, tool: Schema, opening: Callable[[str, bool], str], closing: str, after: str = "", text_unions: bool = True
-) -> str:
-    """The parameters in their declared order, each followed by the expression `after`.
-
-    With `text_unions`, whatever may be a string is written as bare text.
-    """
-    parts = []
-    for key, schema in properties(tool).items():
-        kinds = parameter_kinds(tool, key)
-        is_text = "string" in kinds if text_unions else kinds == {"string"}
-        if not is_text:
-            value = f"{g.json(schema, tool)} {g.literal(closing)}"
-        elif choices := listed_values(schema, tool):
-            value = g.either(g.literal((c if isinstance(c, str) else json.dumps(c)) + closing) for c in choices)
-        else:
-            value = g.text_through(closing)
-        parts.append(f"({g.literal(opening(key, is_text))} {value} {after}){'' if is_required(tool, key) else '?'}")
-    return " ".join(parts)
+    def _ending(self, g: Lark) -> str:
+        return f"({g.literal(self.ending)})?" if self.ending else ""

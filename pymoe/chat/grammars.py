@@ -7,9 +7,10 @@ from typing import Any
 
 from pymoe.chat.constraints import Constraint, Grammar, OnceOpened
 from pymoe.chat.lark import Lark
-from pymoe.chat.schemas import check_depth, leniently, skeleton
+from pymoe.chat.parameters import OfferedTools, Parameters
+from pymoe.chat.schemas import Schema, check_depth, skeleton, within_reach
 from pymoe.chat.template import Prompt
-from pymoe.chat.values import Schema, Tools, tool_schemas
+from pymoe.chat.values import Tools
 from pymoe.errors import InputError, ModelError
 from pymoe.text.tokenizer import Tokenizer
 
@@ -30,49 +31,58 @@ class Grammars:
         if not isinstance(schema, (Mapping, bool)):
             raise InputError(f"the JSON schema is of type {type(schema).__name__}; expected an object")
         check_depth(schema)
+        schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
         if prompt is None or prompt.begun is not None:
-            grammar = self._grammar(lambda g: g.json(schema, indented=True))
+            grammar = self._grammar(lambda g: g.json(within_reach(schema), indented=True))
             if continued := grammar.after(prompt.begun.encode(errors="replace") if prompt and prompt.begun else b""):
                 return continued
             raise InputError("the message to be continued is not the start of JSON that fits the schema")
         format = prompt.format
-        answer = self._grammar(lambda g: f"{format.reasoning(g, prompt.text)} {format.json_answer(g, schema)}")
-        return answer | self.required_call(prompt, tools, parallel) if tools and format.opening is not None else answer
+        answer = self._grammar(
+            lambda g: f"{format.reasoning(g, prompt.text)} {format.json_answer(g, within_reach(schema))}"
+        )
+        return answer | self.required_call(prompt, tools, parallel) if tools and format.has_calls else answer
 
     def required_call(self, prompt: Prompt, tools: Tools | None, parallel: bool = False) -> Grammar:
         """A call of any of the tools, in the template's format. `parallel` allows further calls."""
-        format, opening = prompt.format, prompt.format.opening
+        format = prompt.format
         if not tools:
             raise InputError("a tool call is required, but no tools were offered")
-        if opening is None:
+        if not format.has_calls:
             raise InputError("a tool call cannot be required: the model's chat template has no known format for calls")
-        strict = {function["name"] for tool in tools if (function := tool.get("function", tool)).get("strict")}
 
-        def start(g: Lark, schemas: Mapping[str, Schema]) -> str:
-            return f"{format.reasoning(g, prompt.text)} {g.around(opening, format.calls(g, schemas, parallel))}"
+        def start(g: Lark, some: Mapping[str, Parameters]) -> str:
+            return f"{format.reasoning(g, prompt.text)} {format.calls(g, some, parallel)}"
 
-        return self._of_tools(start, tool_schemas(tools), strict)
+        return self._of_tools(start, OfferedTools(tools), is_required=True)
 
     def optional_calls(self, prompt: Prompt, tools: Tools | None, parallel: bool = False) -> Constraint:
         """Any text, in which calls are well formed. Nobody asked for a grammar, so none is refused."""
-        schemas = tool_schemas(tools)
-        if schemas and (openings := prompt.format.openings(schemas)):
+        format, offered = prompt.format, OfferedTools(tools)
+        if offered and format.has_calls:
             with suppress(InputError, ModelError):
-                calls = self._of_tools(lambda g, some: prompt.format.calls(g, some, parallel), schemas, set())
-                return OnceOpened(calls, openings, prompt, self._tokenizer)
+                calls = self._of_tools(lambda g, some: format.calls(g, some, parallel), offered, is_required=False)
+                return OnceOpened(calls, format.openings(offered), prompt, self._tokenizer)
         return Constraint()
 
     def _of_tools(
-        self, start: Callable[[Lark, Mapping[str, Schema]], str], schemas: dict[str, Schema], strict: set[str]
+        self, start: Callable[[Lark, Mapping[str, Parameters]], str], tools: OfferedTools, is_required: bool
     ) -> Grammar:
-        """What cannot be enforced of a schema is left out, unless its tool is among the `strict`."""
+        """What cannot be enforced of a schema is left out, unless its tool is strict and a call is required."""
+        strict = {name for name, tool in tools.items() if tool.is_strict and is_required}
 
         def compiled(some: Mapping[str, Schema]) -> Grammar:
             for schema in some.values():
                 check_depth(schema)
-            return self._grammar(lambda g: start(g, some))
+            return self._grammar(
+                lambda g: start(
+                    g, {name: Parameters(within_reach(each), name in strict) for name, each in some.items()}
+                )
+            )
 
-        schemas = {name: schema if name in strict else leniently(schema) for name, schema in schemas.items()}
+        schemas = {name: tool.schema for name, tool in tools.items()}
+        for name in strict:  # llguidance names the keyword that it cannot enforce
+            self.json({**schemas[name], "type": "object"})
         with suppress(InputError):
             return compiled(schemas)
         for name in schemas.keys() - strict:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from itertools import groupby
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
+from pymoe.chat.layouts import Markup
+from pymoe.chat.parameters import OfferedTools
 from pymoe.chat.scanner import WHITESPACE, Reading, Scanner, Unreadable
-from pymoe.chat.values import Schema, Tools, tool_schemas
 from pymoe.results import Reply, ToolCall
 from pymoe.text.stops import unfinished_start
 from pymoe.text.tokenizer import STOP_TEXTS
@@ -26,23 +27,21 @@ class ReplyParser:
     `end_markers` adds to the texts that are dropped from the very end of the reply.
     """
 
-    calls_close_reasoning: ClassVar[bool] = False
-    #: The format's own end markers; None if it reads the end of the reply itself.
-    end_markers: ClassVar[tuple[str, ...] | None] = ()
-
     def __init__(
         self,
-        tools: Tools | None = None,
+        markup: Markup,
+        tools: OfferedTools,
         *,
         in_reasoning: bool = False,
         parallel: bool = True,
         end_markers: Iterable[str] = (),
     ) -> None:
-        self._tools = tool_schemas(tools)
+        self._markup, self._tools = markup, tools
         self._in_reasoning = in_reasoning
         self._parallel = parallel
-        ends = () if self.end_markers is None else filter(None, {*STOP_TEXTS, *self.end_markers, *end_markers})
-        self._ends = tuple(end + newline for end in ends for newline in ("", "\n"))
+        ends = () if markup.end_markers is None else filter(None, {*STOP_TEXTS, *markup.end_markers, *end_markers})
+        endings = {before + end + newline for end in ends for before in ("", markup.ending) for newline in ("", "\n")}
+        self._ends = tuple(filter(None, {*endings, markup.ending}))
         self._tail = ""
         self._scanner = Scanner()
         self._fresh: list[Delta] = []
@@ -78,23 +77,11 @@ class ReplyParser:
         """Reads the whole reply from the scanner. What it leaves unread is ignored."""
         raise NotImplementedError
 
-    def _schema(self, name: str) -> Schema:
-        return self._tools[self._offered(name)]
-
-    def _offered(self, name: str) -> str:
-        """Models add the prefix of other formats to a tool's name, or leave out the tool's own."""
-        if name in self._tools:
-            return name
-        bare = name.removeprefix("functions.")
-        if len(found := [tool for tool in self._tools if bare in (tool, tool.partition(".")[2] or tool)]) != 1:
-            raise Unreadable
-        return found[0]
-
     def _add_calls(self, *calls: ToolCall) -> None:
         """Sends all of `calls`, or none if one names a tool that was not offered."""
-        if not calls:
+        if any(call.name not in self._tools.spellings for call in calls):
             raise Unreadable
-        for call in [ToolCall(self._offered(call.name), call.arguments) for call in calls]:
+        for call in (ToolCall(self._tools.spellings[call.name], call.arguments) for call in calls):
             if self._parallel or not self._calls:
                 self._calls.append(call)
                 self._fresh.append(Delta(tool_call=call))

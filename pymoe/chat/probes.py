@@ -25,11 +25,12 @@ def needed_remedies(render: Render) -> frozenset[r.Remedy]:
             text = render(messages, {"tools": tools} if tools else {}, chosen.union(more))
         except Rejection:
             return math.inf
-        # A template that serialises text which is JSON already shows the model escaped quotes.
         missing = sum(marker not in text for marker in _MARKER.findall(str([messages, tools])))
+        # One that serialises text which is JSON already shows the model escaped quotes, or the parts of a content.
+        garbled = '\\"' in text or bool(re.search("thinking.: .Zq", text))
         # One that moves a later system message to the top changes the prompt's head, which costs the prefix cache.
         late = [text.find(m["content"]) for m in messages[2:] if m["role"] == "system"]
-        return missing + ('\\"' in text) + any(at < text.find(messages[2]["content"]) for at in late)
+        return missing + garbled + any(at < text.find(messages[2]["content"]) for at in late)
 
     for messages, tools, remedies in _probes():
         if lost(messages, tools, ()):
@@ -66,13 +67,13 @@ def _probes() -> list[tuple[list[Message], list[Any], list[r.Remedy]]]:
     def said(*roles: str) -> list[Message]:
         return [{"role": role, "content": next(markers)} for role in roles]
 
-    def calling(number: int, text: str = "") -> list[Message]:
+    def calling(number: int, text: str = "", **more: str) -> list[Message]:
         ids = [f"call_{n:024}" for n in range(number)]
         calls = [
             {"id": id, "type": "function", "function": {"name": name, "arguments": {"p": next(markers)}}} for id in ids
         ]
         results = [said("tool")[0] | {"tool_call_id": id} for id in ids]
-        return [*said("user"), {"role": "assistant", "content": text, "tool_calls": calls}, *results]
+        return [*said("user"), {"role": "assistant", "content": text, "tool_calls": calls, **more}, *results]
 
     def offered(**parameter: Any) -> list[Any]:
         parameters = {"type": "object", "properties": {"p": {"description": "", **parameter}}, "required": []}
@@ -94,4 +95,5 @@ def _probes() -> list[tuple[list[Message], list[Any], list[r.Remedy]]]:
         (calling(1, next(markers)), tools, [r.calls_beside_text_as_text, r.text_apart, *for_calls]),
         (calling(1, next(markers)) + later, tools, [r.past_text_apart, r.calls_beside_text_as_text]),
         (calling(1) + said("user"), tools, [r.alternating]),
+        (calling(1, reasoning_content=next(markers)), tools, [r.reasoning_by_other_names, r.reasoning_as_part]),
     ]

@@ -216,6 +216,24 @@ def alternating(c: Conversation) -> None:
     c.messages = messages
 
 
+def reasoning_by_other_names(c: Conversation) -> None:
+    names = ("thinking", "thoughts", "reasoning")
+    c.messages = [
+        dict.fromkeys(names, m["reasoning_content"]) | m if m.get("reasoning_content") else m for m in c.messages
+    ]
+
+
+def reasoning_as_part(c: Conversation) -> None:
+    """Mistral's templates take it as a part of the content. A last message stays text, since it may be continued."""
+
+    def in_parts(message: Message) -> Message:
+        thought = {"type": "thinking", "thinking": message["reasoning_content"]}
+        return message | {"content": [thought, {"type": "text", "text": message["content"]}]}
+
+    if c.format.thinking:
+        c.messages = [in_parts(m) if m.get("reasoning_content") else m for m in c.messages[:-1]] + c.messages[-1:]
+
+
 Remedy = Callable[[Conversation], None]
 #: In the order in which they apply.
 REMEDIES: list[Remedy] = [
@@ -235,4 +253,6 @@ REMEDIES: list[Remedy] = [
     no_system_message,
     no_system_message_in_a_turn,
     alternating,
+    reasoning_by_other_names,
+    reasoning_as_part,
 ]

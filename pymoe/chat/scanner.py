@@ -29,6 +29,10 @@ class Scanner:
         self._recorded: list[str] = []
         self.closed = False
 
+    @property
+    def is_exhausted(self) -> bool:
+        return self.closed and self._position == len(self._text)
+
     def feed(self, text: str) -> None:
         self._text = self._text[self._position :] + text
         self._position = 0

@@ -1,19 +1,34 @@
-"""JSON schemas before they become grammars: how deep they go, and what of them to keep if not all can be enforced."""
+"""JSON schemas before they become grammars: how deep they go, and what of them llguidance can enforce."""
 
+import json
 from collections.abc import Iterator, Mapping
 from graphlib import TopologicalSorter
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
-from pymoe.chat.values import Schema, referent
 from pymoe.errors import InputError
+
+Schema = Mapping[str, Any]
 
 #: Levels of JSON, counted through references. llguidance recurses as deep, and overflows a stack at about 2,500.
 MAX_DEPTH = 1024
-LENIENCY = {"lenient": True, "coerce_one_of": True}
 _SKELETON_DEPTH = 16
 _TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_DATA = ("const", "enum", "default", "examples")
+#: llguidance takes a bound as a float that it can turn into an int64, and nests a group for each leading zero.
+_LARGEST_BOUND, _SMALLEST_BOUND = 2**63 - 1024, 1e-60
+_INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+#: No reply is this long, so a greater limit on a length says nothing.
+_ENDLESS = 1 << 24
+#: Keywords that generators write, with values at which they say nothing.
+_IDLE: dict[str, tuple[Any, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": ({"type": "string"}, {}, True),
+    "format": ("binary", "password", "path"),
+}
 
 
 def check_depth(schema: Any) -> None:
@@ -33,9 +48,42 @@ def check_depth(schema: Any) -> None:
     _check(sum(depths) if sum(depths) <= MAX_DEPTH or not edges else _longest_path(depths, edges))
 
 
-def leniently(schema: Schema) -> Schema:
-    """llguidance then passes over keywords that it does not know."""
-    return {**schema, "x-guidance": LENIENCY}
+def referent(root: Any, reference: str) -> Any:
+    """What a JSON pointer such as `#/$defs/Town` points to, or None."""
+    head, *steps = unquote(reference).split("/")
+    for step in steps:
+        if isinstance(root, list):
+            root = {str(index): item for index, item in enumerate(root)}
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
+    return root if head == "#" else None
+
+
+def within_reach(schema: Schema) -> Schema:
+    """A copy without the limits of machine types, at which llguidance fails. What fits it also fits `schema`."""
+    copy = json.loads(json.dumps(dict(schema)))
+    for part in _subschemas(copy):
+        for key, value in list(part.items()):
+            is_number = type(value) in (int, float)
+            is_endless = key in ("maxLength", "maxItems", "maxProperties") and is_number and value >= _ENDLESS
+            if is_endless or value in _IDLE.get(key, ()):
+                del part[key]
+            elif key in _INWARD and is_number and value * _INWARD[key] < -_LARGEST_BOUND:
+                part[key] = -_LARGEST_BOUND * _INWARD[key]
+            elif key in _INWARD and is_number and 0 < abs(value) < _SMALLEST_BOUND:
+                part[key] = _SMALLEST_BOUND * _INWARD[key] if value * _INWARD[key] > 0 else 0
+    return copy
+
+
+def standalone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, which holds what it refers to."""
+    if not any("$ref" in part for part in _subschemas(schema)):
+        return schema
+    inner = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
+    copy = json.loads(json.dumps({"allOf": [inner if schema is root else schema], "$defs": {"root": inner}}))
+    for part in _subschemas(copy):
+        if isinstance(part.get("$ref"), str) and part["$ref"].partition("/")[0] == "#":
+            part["$ref"] = "#/$defs/root" + part["$ref"][1:]
+    return copy
 
 
 def skeleton(schema: Any, depth: int = 0) -> dict[str, Any]:
@@ -55,6 +103,18 @@ def _check(depth: int) -> None:
         raise InputError(
             f"the schema may nest {depth} levels deep through its references; expected {MAX_DEPTH} at most"
         )
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    waiting = [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), list):
+            waiting += part
+        elif isinstance(part, dict):
+            yield part
+            for key, value in part.items():
+                is_map = key in _MAPS_OF_SCHEMAS and isinstance(value, dict)
+                waiting += value.values() if is_map else () if key in _DATA else [value]
 
 
 def _objects(schema: Any) -> Iterator[tuple[int, Mapping[str, Any]]]:

@@ -1,10 +1,11 @@
 """The shape of most formats: reasoning in `<think>` tags, then content in which a marker opens tool calls."""
 
 import re
-from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 from itertools import islice
-from typing import ClassVar
 
+from pymoe.chat.layouts import Layout, is_tag, skip_markup, tags
 from pymoe.chat.parser import ReplyParser
 from pymoe.chat.scanner import Reading, Unreadable
 from pymoe.results import ToolCall
@@ -13,45 +14,41 @@ _MOST_MENTIONS = 16
 
 
 class TaggedParser(ReplyParser):
-    """As it stands, it reads plain text with reasoning. A format adds its markers and `_read_calls`."""
-
-    call_markers: ClassVar[tuple[str, ...]] = ()
-    thinking: ClassVar[tuple[str, str]] = ("<think>", "</think>")
-    #: How many newlines before a call are markup; None for all.
-    newlines_before_call: ClassVar[int | None] = None
-
     def _read(self) -> Reading[None]:
-        scanner = self._scanner
+        scanner, (opening, closing) = self._scanner, self._markup.thinking or ("", "")
+        yield from scanner.skip("\n" * self._markup.opens_with_newline)
         space = yield from scanner.skip()
-        if (yield from scanner.take(self.thinking[0])):
+        if (yield from scanner.take(opening)):
             yield from scanner.skip("\n")
-        elif self._in_reasoning:
+        elif self._in_reasoning or (yield from scanner.peek(closing)):  # some models skip reasoning by closing it
             self._reasoning.write(space.lstrip("\n"))
         else:
-            self._content.write(space)
-            yield from self._read_answer()
+            yield from self._read_answer(not self._markup.wraps_only_after_reasoning, space)
             return
-        marker = yield from scanner.stream(self._reasoning.write, self.thinking[1], *self._openers())
-        if marker in self.call_markers and not self.calls_close_reasoning:
+        marker = yield from scanner.stream(self._reasoning.write, closing, *self._openers)
+        if marker in self._openers and not self._markup.calls_close_reasoning:
             # It may only be thinking of a call. That shows when the reasoning goes on, or the reply ends.
-            text, closing = yield from scanner.until(self.thinking[1])
-            self._reasoning.write(marker + text if closing else self._before_last_calls(marker + text))
-            marker = closing
+            text, found = yield from scanner.until(closing)
+            self._reasoning.write(marker + text if found else self._before_last_calls(marker + text))
+            marker = found
         self._reasoning.drop_newlines()
-        if marker in self.call_markers:
+        if marker in self._openers:
             yield from self._try_calls(marker)
         else:
             yield from scanner.skip("\n")
-        yield from self._read_answer(after_reasoning=True)
+        yield from self._read_answer(True, (yield from scanner.skip()))
 
+    @cached_property
     def _openers(self) -> tuple[str, ...]:
-        return self.call_markers if self._tools else ()
+        """The markers of calls. A model may leave out the one that opens a section of them."""
+        layouts = self._markup.layouts if self._tools else ()
+        inner = (layout.call_marker for layout in layouts if is_tag(layout.call_marker))
+        return tuple(filter(None, {*(layout.marker for layout in layouts), *inner}))
 
     def _before_last_calls(self, text: str) -> str:
         """Sends the calls in which `text` ends, if it does, and returns what comes before them."""
-        tools = [{"name": name, "parameters": schema} for name, schema in self._tools.items()]
-        for opening in islice(re.finditer("|".join(map(re.escape, self.call_markers)), text), _MOST_MENTIONS):
-            rest = type(self)(tools)
+        for opening in islice(re.finditer("|".join(map(re.escape, self._openers)), text), _MOST_MENTIONS):
+            rest = type(self)(self._markup, self._tools)
             rest.push(text[opening.start() :])
             rest.finish()
             if rest.reply.tool_calls and not rest.reply.content:
@@ -59,13 +56,22 @@ class TaggedParser(ReplyParser):
                 return text[: opening.start()]
         return text
 
-    def _read_answer(self, after_reasoning: bool = False) -> Reading[None]:
-        markers = self._markers_in_content()
-        while marker := (yield from self._scanner.stream(self._content.write, *markers)):
-            yield from self._try_calls(marker)
-
-    def _markers_in_content(self) -> tuple[str, ...]:
-        return self._openers()
+    def _read_answer(self, may_be_wrapped: bool, space: str) -> Reading[None]:
+        """`space` is the white space at its start, which has been read."""
+        scanner, wrapping = self._scanner, (may_be_wrapped and self._markup.answer_tags) or ()
+        if (yield from scanner.take(*wrapping[:1])):
+            yield from scanner.skip("\n")
+        else:
+            self._content.write(space)
+        while marker := (yield from scanner.stream(self._content.write, *self._openers, *wrapping[1:])):
+            if marker in self._openers:
+                yield from self._try_calls(marker)
+                continue
+            space = yield from scanner.skip()
+            if (yield from scanner.peek(*self._openers)) or scanner.is_exhausted:
+                self._content.drop_newlines()
+            else:
+                self._content.write(marker + space)
 
     def _try_calls(self, marker: str) -> Reading[bool]:
         """Reads the calls that `marker` opened. What cannot be read becomes content."""
@@ -79,54 +85,39 @@ class TaggedParser(ReplyParser):
         return True
 
     def _read_calls(self, marker: str) -> Reading[None]:
-        raise NotImplementedError
-
-    def _close(self, tag: str, *later: str) -> Reading[None]:
-        """Passes a closing tag. What it closes is complete, so the reply may as well end here, or go on to `later`."""
-        yield from self._scanner.skip()
-        if not (yield from self._scanner.take(tag)) and not (yield from self._scanner.peek(*later)):
-            if not self._scanner.ends_inside(tag):
+        scanner, layouts = self._scanner, self._markup.layouts
+        if sections := [layout.opening.strip() for layout in layouts if layout.opening and layout.marker == marker]:
+            yield from skip_markup(scanner, tags(sections[0].removeprefix(marker)))
+        else:
+            scanner.give_back(marker)
+        closings = [tags(layout.closing) for layout in layouts if layout.closing.strip()]
+        while True:
+            yield from scanner.skip()
+            layout, calls = yield from self._read_call()
+            # A call is complete without its closing tags, if other markup follows or the reply ends.
+            is_closed = not tags(layout.after_call) or (yield from skip_markup(scanner, tags(layout.after_call)))
+            if not is_closed and not (yield from scanner.peek(*self._openers, *(closing[0] for closing in closings))):
                 raise Unreadable
-            yield from self._scanner.until()
+            self._add_calls(*calls)
+            for closing in closings:
+                if (yield from skip_markup(scanner, closing)):
+                    return
+            yield from skip_markup(scanner, tags(layout.separator))
+            yield from scanner.skip()
+            scanner.record()
+            if not layout.opening:
+                return
 
-    def _bare_value(self, closing: str, slips: Mapping[str, str], last: tuple[str, ...]) -> Reading[str]:
-        """The text up to `closing`, or if that was forgotten, up to markup that cannot be the value's own.
-
-        `slips` maps such markup to the end of it that is left unread. Any of `last` counts at the reply's very end.
-        """
-        text, ending = yield from self._scanner.until(closing, *slips)
-        if not ending:
-            if not (ending := next((tags for tags in last if text.rstrip().endswith(tags)), "")):
-                raise Unreadable
-            text, slips = text.rstrip().removesuffix(ending), {ending: ending}
-        self._scanner.give_back(slips.get(ending, ""))
-        return text
+    def _read_call(self) -> Reading[tuple[Layout, list[ToolCall]]]:
+        """Tries each layout that begins as the text does."""
+        scanner, start = self._scanner, len(self._scanner.recorded())
+        found = yield from scanner.peek(*(layout.call_marker for layout in self._markup.layouts))
+        for layout in (layout for layout in self._markup.layouts if found.startswith(layout.call_marker)):
+            scanner.give_back(scanner.recorded()[start:])
+            with suppress(Unreadable):
+                return layout, (yield from layout.read(scanner, self._tools))
+        raise Unreadable
 
     def _add_calls(self, *calls: ToolCall) -> None:
         super()._add_calls(*calls)
-        self._content.drop_newlines(self.newlines_before_call)
-
-
-class SectionParser(TaggedParser):
-    """A section of calls, each between tags of its own. `call_markers` open the section and a call."""
-
-    #: What closes the section, and what closes a call.
-    closers: ClassVar[tuple[str, str]]
-
-    def _read_calls(self, marker: str) -> Reading[None]:
-        scanner, (section_begin, call_begin), (section_end, call_end) = self._scanner, self.call_markers, self.closers
-        yield from scanner.skip()
-        if marker == section_begin:
-            yield from scanner.expect(call_begin)
-        while True:
-            call = yield from self._read_call()
-            yield from self._close(call_end, call_begin, section_end)
-            self._add_calls(call)
-            yield from scanner.skip()
-            if not (yield from scanner.take(call_begin)):
-                break
-        yield from self._close(section_end)
-
-    def _read_call(self) -> Reading[ToolCall]:
-        """What stands between a call's tags."""
-        raise NotImplementedError
+        self._content.drop_newlines(self._markup.newlines_before_call)

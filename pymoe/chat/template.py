@@ -7,14 +7,16 @@ from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pymoe.chat.builtin import builtin_template, refuse_foreign_markers, warn_of_guess
-from pymoe.chat.efforts import reasoning_switches
+from pymoe.chat.efforts import reasoning_switches, taken_efforts
 from pymoe.chat.format import Format
 from pymoe.chat.formats import FORMATS, detect_format
+from pymoe.chat.learning import learned_layout, with_learned_tags
 from pymoe.chat.messages import Message, checked_messages
 from pymoe.chat.parser import ReplyParser
 from pymoe.chat.probes import needed_remedies
@@ -67,7 +69,8 @@ class ChatTemplate:
         if not isinstance(self._source, str) or not isinstance(self._tool_source, str):
             raise ModelError(f"{_KEY} is not text; expected a Jinja template")
         self._compiled: dict[str, Template] = {}
-        self._remedies: dict[tuple[str, str], frozenset[Remedy]] = {}
+        self._taken_efforts: dict[str, list[str]] = {}
+        self._known_traits: dict[tuple[str, bool], tuple[Format, frozenset[Remedy]]] = {}
 
     def source(self, tools: Tools | None = None) -> str:
         """The template's text. Some files have a second one for conversations with tools."""
@@ -90,10 +93,9 @@ class ChatTemplate:
         if self._is_builtin:
             refuse_foreign_markers(self.tokenizer)
         source = self.source(tools)
-        name = detect_format(source)
-        format = FORMATS["hermes" if name == "plain" and tools else name](source)  # which most models can imitate
+        format, remedies = self._traits(source, bool(tools))
         given = {name: value for name, value in (variables or {}).items() if value is not None}
-        given = reasoning_switches(given, source, partial(self._takes_effort, format))
+        given = reasoning_switches(given, source, partial(self._efforts, format))
         # A deferred tool can be called, but is described in the conversation, so that the prompt's head stays the same.
         if tool_schemas(tools) and (
             listed := [_full_tool(tool) for tool in tools or () if not tool.get("defer_loading")]
@@ -105,7 +107,7 @@ class ChatTemplate:
                 raise InputError("continue_final_message needs a last message from the assistant, with no tool calls")
             if ctx_size is not None and len(conversation) > ctx_size:
                 raise ContextError(f"there are {len(conversation)} messages, but the context holds {ctx_size} tokens")
-            conversation, given = _adapted(Conversation(conversation, given, format), self._remedies_for(format))
+            conversation, given = _adapted(Conversation(conversation, given, format), remedies)
         except (RecursionError, TypeError):
             raise InputError("the conversation nests too deeply or holds a value that is not JSON") from None
         if continues:
@@ -156,23 +158,29 @@ class ChatTemplate:
     def _token_text(self, token: int | None) -> str:
         return "" if token is None else self.tokenizer.decode([token], special=True)
 
-    def _takes_effort(self, format: Format, effort: str) -> bool:
-        from pymoe.chat.sandbox import Rejection
+    def _efforts(self, format: Format) -> list[str]:
+        if (source := format.template) not in self._taken_efforts:
+            taken = taken_efforts(source, partial(self._text, source, [{"role": "user", "content": "?"}]))
+            self._taken_efforts[source] = [effort for effort in taken if effort in (format.efforts or taken)]
+        return self._taken_efforts[source]
 
-        variables = {"reasoning_effort": effort, "enable_thinking": True, "thinking": True}
-        try:
-            self._text(format.template, [{"role": "user", "content": "?"}], variables)
-        except Rejection:
-            return False
-        return effort in (format.efforts or (effort,))
+    def _traits(self, source: str, has_tools: bool) -> tuple[Format, frozenset[Remedy]]:
+        """A template's format, and the remedies for what it cannot express. Both are found by rendering probes."""
+        if (source, has_tools) in self._known_traits:
+            return self._known_traits[source, has_tools]
+        known = FORMATS[detect_format(source)]
+        format = named = (known if known.has_calls or not has_tools else FORMATS["hermes"]).fitted(source)
 
-    def _remedies_for(self, format: Format) -> frozenset[Remedy]:
         def render(messages: list[Message], variables: dict[str, Any], remedies: Collection[Remedy]) -> str:
-            return self._text(format.template, *_adapted(Conversation(deepcopy(messages), variables, format), remedies))
+            return self._text(source, *_adapted(Conversation(deepcopy(messages), variables, named), remedies))
 
-        if (key := (format.template, format.name)) not in self._remedies:
-            self._remedies[key] = needed_remedies(render)
-        return self._remedies[key]
+        remedies = needed_remedies(render)
+        if format.learns:
+            format = with_learned_tags(format, partial(render, remedies=remedies))
+        if format.learns and has_tools:
+            layout = learned_layout(format, partial(render, remedies=remedies), self.tokenizer)
+            format = replace(format, layouts=tuple(dict.fromkeys([layout, *known.layouts]))) if layout else format
+        return self._known_traits.setdefault((source, has_tools), (format, remedies))
 
     def _partings(self, source: str, messages: list[Message], given: Mapping[str, Any], text: str) -> list[int]:
         """Where `text` parts from the next user turn's, and from those with another first or last question.
@@ -226,7 +234,7 @@ def _adapted(c: Conversation, remedies: Collection[Remedy]) -> tuple[list[Messag
         c.messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in c.messages]
     for remedy in filter(remedies.__contains__, REMEDIES):
         remedy(c)
-    c.format.adapt(c.messages, c.variables)
+    c.format.adapt(c.messages)
     return c.messages, c.variables
 
 

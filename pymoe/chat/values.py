@@ -7,17 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pymoe.chat.scanner import WHITESPACE, Unreadable
+from pymoe.chat.schemas import Schema
 from pymoe.errors import InputError
 from pymoe.results import ToolCall
 
 Tools = Sequence[Mapping[str, Any]]
-Schema = Mapping[str, Any]
 
 _KIND_OF_TYPE = {
     str: "string", int: "number", float: "number", bool: "boolean", type(None): "null", list: "array", dict: "object",
 }  # fmt: skip
-_EVERY_KIND = frozenset(_KIND_OF_TYPE.values())
-_MAX_SCHEMA_DEPTH = 64
 
 
 def tool_schemas(tools: Tools | None) -> dict[str, Schema]:
@@ -40,8 +38,9 @@ def tool_schemas(tools: Tools | None) -> dict[str, Schema]:
     return schemas
 
 
-def properties(schema: Schema) -> Schema:
-    return schema.get("properties") or {}
+def kind_of(value: Any) -> str:
+    """Its JSON type, with integers among the numbers."""
+    return _KIND_OF_TYPE.get(type(value), "string")
 
 
 def strict_json(text: str) -> Any:
@@ -106,63 +105,4 @@ def typed_value(text: str, kinds: frozenset[str], as_json: str | None = None) ->
         value = strict_json(text if as_json is None else as_json)
     except Unreadable:
         return text
-    return value if _KIND_OF_TYPE[type(value)] in kinds - {"string"} else text
-
-
-def parameter_kinds(tool: Schema, key: str) -> frozenset[str]:
-    """The kinds of JSON value that a tool's parameter allows."""
-    known: dict[int, frozenset[str]] = {}  # schemas may refer to each other in cycles, and many times over
-
-    def kinds(schema: Any, depth: int) -> frozenset[str]:
-        if not isinstance(schema, Mapping) or depth > _MAX_SCHEMA_DEPTH:
-            return _EVERY_KIND
-        if id(schema) not in known:
-            known[id(schema)] = frozenset()
-            known[id(schema)] = declared(schema, depth + 1)
-        return known[id(schema)]
-
-    def declared(schema: Schema, depth: int) -> frozenset[str]:
-        if isinstance(schema.get("$ref"), str):
-            return kinds(referent(tool, schema["$ref"]), depth)
-        if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
-            return frozenset().union(*(kinds(option, depth) for option in options))
-        names = schema.get("type")
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
-        if isinstance(values, list) and not isinstance(names, list):
-            return frozenset(_KIND_OF_TYPE.get(type(value), "string") for value in values)
-        if names:
-            names = names if isinstance(names, list) else [names]
-            return _EVERY_KIND & {"number" if name == "integer" else str(name) for name in names}
-        if "properties" in schema:
-            return frozenset({"object"})
-        if isinstance(parts := schema.get("allOf"), list):
-            return _EVERY_KIND.intersection(*(kinds(part, depth) for part in parts))
-        if "items" in schema:
-            return frozenset({"array"})
-        return frozenset({"string"}) if schema.keys() & {"pattern", "minLength", "maxLength"} else _EVERY_KIND
-
-    return kinds(properties(tool).get(key), 0) or _EVERY_KIND
-
-
-def referent(root: Any, reference: str) -> Any:
-    """What a JSON pointer such as `#/$defs/Town` points to, or None."""
-    head, *steps = reference.split("/")
-    for step in steps:
-        if isinstance(root, list):
-            root = {str(index): item for index, item in enumerate(root)}
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
-    return root if head == "#" else None
-
-
-def is_required(schema: Schema, key: str) -> bool:
-    return isinstance(schema.get("required"), list) and key in schema["required"]
-
-
-def listed_values(schema: Any, root: Schema) -> list[Any]:
-    """The values that a schema lists, if it does."""
-    if isinstance(schema, Mapping) and isinstance(schema.get("$ref"), str):
-        schema = referent(root, schema["$ref"])
-    if not isinstance(schema, Mapping):
-        return []
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else []
+    return value if kind_of(value) in kinds - {"string"} else text

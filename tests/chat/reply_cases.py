@@ -36,6 +36,19 @@ DSML = (
     '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
     '<｜DSML｜invoke name="tide-bell">\n</｜DSML｜invoke>\n</｜DSML｜function_calls>'
 )
+LFM2 = "<|tool_call_start|>[%s]<|tool_call_end|>"
+MINIMAX = (
+    '<minimax:tool_call>\n<invoke name="tide">\n<parameter name="port">Oban</parameter>\n'
+    '<parameter name="days">2</parameter>\n</invoke>\n<invoke name="tide-bell">\n</invoke>\n</minimax:tool_call>'
+)
+
+
+def m3(arguments):
+    return f'@<tool_call>\n@<invoke name="tide">{arguments}@</invoke>\n@</tool_call>'.replace("@", "]<]minimax[>[")
+
+
+def k3(text):
+    return text.replace("(", "<|open|>").replace(")", "<|close|>").replace(";", "<|sep|>")
 
 
 def case(format, text, content="", reasoning="", calls=(), prompt=""):
@@ -162,4 +175,52 @@ CASES = [
     verbatim("llama", "[tide('Oban')]"),
     verbatim("llama", '{"name": "tide", "age": 3}'),
     verbatim("llama", f"<think>Like {OBJECT}"),
+    case("llama", '[\n  tide(\n    port="""a\n"b""" ,\n  ),\n]', calls=tide(port='a\n"b')),
+    case(
+        "lfm2",
+        "<think>Hm.</think>Wait." + LFM2 % "tide(port='Oban', days=2), tide-bell()",
+        "Wait.",
+        "Hm.",
+        [TIDE, BELL],
+    ),
+    case("lfm2", LFM2 % "tide(port='it's\n\\'so\\'', deep=true)", calls=tide(port="it's\n'so'", deep=True)),
+    case("lfm2", LFM2 % r"tide(port='C:\users')", calls=tide(port=r"C:\users")),
+    case("lfm2", LFM2 % OBJECT + "<|im_end|>", calls=[TIDE]),
+    verbatim("lfm2", LFM2 % "tide(port='Oban'), moon()"),
+    case("minimax", f"Hm.\n</think>\n\nWait.\n{MINIMAX}[e~[", "Wait.", "Hm.", [TIDE, BELL], "<think>\n"),
+    case("minimax", MINIMAX.replace("Oban", "a </parameter> b"), calls=[*tide(port="a </parameter> b", days=2), BELL]),
+    verbatim("minimax", MINIMAX[:70]),
+    case(
+        "minimax-m3",
+        "<mm:think>Hm.</mm:think>Wait." + m3("@<port>Oban@</port>@<days>2@</days>"),
+        "Wait.",
+        "Hm.",
+        [TIDE],
+    ),
+    case("minimax-m3", "</mm:think>Yes.[e~[", "Yes."),
+    case(
+        "minimax-m3",
+        m3("@<port>1@</port>@<extra>@<a>@<item>1@</item>@<item>b@</item>@</a>@</extra>"),
+        calls=tide(port="1", extra={"a": [1, "b"]}),
+    ),
+    verbatim("minimax-m3", m3("@<days>two@</days>")),
+    case(
+        "kimi-k3",
+        k3('Hm.)think;(response;Wait.)response;(tools;(call tool="tide" index="1";')
+        + k3('(argument key="port" type="string";Oban)argument;(argument key="days" type="number";2)argument;')
+        + k3(")call;)tools;)message;<|end_of_msg|>"),
+        "Wait.",
+        "Hm.",
+        [TIDE],
+        k3("(think;"),
+    ),
+    case("kimi-k3", k3("Yes.)response;)message;<|end_of_msg|>"), "Yes.", prompt=k3("(response;")),
+    case("solar", "<|think|>Hm.<|end|><|begin|>assistant<|content|>Yes.<|end|><|flush|>", "Yes.", "Hm."),
+    case(
+        "solar",
+        "<|content|>Wait.<|end|><|begin|>assistant<|tool_calls|><|tool_call:begin|>a1<|tool_call:name|>tide"
+        f"<|tool_call:args|>{ARGUMENTS}<|tool_call:end|><|calls|>",
+        "Wait.",
+        calls=[TIDE],
+    ),
 ]

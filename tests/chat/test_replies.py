@@ -11,7 +11,7 @@ from test_near_misses import CASES as NEAR_MISSES
 
 from pymoe.chat.formats import FORMATS, detect_format, parse_reply
 from pymoe.chat.parser import Delta
-from pymoe.chat.values import parameter_kinds
+from pymoe.chat.parameters import Parameters
 from pymoe.errors import InputError
 from pymoe.results import Reply, ToolCall
 
@@ -19,7 +19,7 @@ BEAM_CASES = json.loads(Path(__file__).with_name("harmony-xml-cases.json").read_
 
 
 def reply_parser(format, tools, prompt="", **options):
-    return FORMATS[format].parser(tools, in_reasoning=FORMATS[format]().opens_reasoning(prompt), **options)
+    return FORMATS[format].parser(tools, in_reasoning=FORMATS[format].opens_reasoning(prompt), **options)
 
 
 def streamed(format, pieces, tools, prompt=""):
@@ -125,7 +125,7 @@ def test_without_parallel_calls_only_the_first_counts():
 )
 def test_kinds_of_a_schema(schema, kinds):
     definitions = {"Count": {"type": "integer"}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"type": "null"}]}}
-    assert sorted(parameter_kinds({"properties": {"x": schema}, "$defs": definitions}, "x")) == kinds.split()
+    assert sorted(Parameters({"properties": {"x": schema}, "$defs": definitions}).kinds("x")) == kinds.split()
 
 
 @pytest.mark.parametrize(

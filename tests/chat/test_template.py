@@ -35,6 +35,7 @@ def without_template(*controls):
         (["<｜User｜>", "｜DSML｜"], "<｜User｜>Hello<｜Assistant｜></think>"),
         (["<|turn>", "<|channel>"], "<|turn>user\nHello<turn|>\n<|turn>model\n<|channel>thought\n<channel|>"),
         (["<|start|>", "<|channel|>", "<|constrain|>"], "<|start|>user<|message|>Hello<|end|><|start|>assistant"),
+        (["<|open|>", "<|sep|>", "<|end_of_msg|>"], 'message role="assistant"<|sep|><|open|>think<|sep|>'),
         (["<s>"], "Hello<|im_end|>\n<|im_start|>assistant\n"),
     ],
 )
@@ -73,6 +74,28 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(taken, asked, giv
     assert render(source, **asked).text == given
     with pytest.raises(InputError, match="no such effort"):
         render(source, reasoning_effort="hihg")
+
+
+@pytest.mark.parametrize(
+    ("source", "texts"),
+    [
+        ("Effort: {{ (reasoning_effort if reasoning_effort in ['low', 'high'] else 'max') }}", "low low high max max"),
+        ("Think: {{ {'high': 'more', 'max': 'most'}.get(reasoning_effort, 'so') }}", "so so so most most"),
+        ("{{ thinking_effort if thinking_effort in ['low', 'max'] else raise_exception() }}", "low low low max max"),
+    ],
+)
+def test_an_effort_that_a_template_would_pass_over_becomes_the_nearest_too(source, texts):
+    efforts = "minimal", "low", "medium", "xhigh", "max"
+    assert [render(source, reasoning_effort=effort).text.split()[-1] for effort in efforts] == texts.split()
+
+
+@pytest.mark.parametrize(
+    "shown", ["m.thinking", "m.thoughts", "(m.content[0].thinking if m.content is not string else '')"]
+)
+def test_reasoning_reaches_a_template_that_has_another_place_for_it(shown):
+    source = "{% for m in messages %}[{{ " + shown + " }}]{{ m.content if m.content is string }}{% endfor %}"
+    messages = [*HELLO, {"role": "assistant", "reasoning_content": "Hm.", "content": ""}, *HELLO]
+    assert render(source, messages).text == "[]Hello[Hm.][]Hello"
 
 
 def test_a_deferred_tool_is_not_listed():

@@ -4,11 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pymoe.chat.format import NEWLINES, Format
-from pymoe.chat.lark import Lark
-from pymoe.chat.scanner import Reading, Unreadable
+from pymoe.chat.format import Format
+from pymoe.chat.lark import Lark, quoted
+from pymoe.chat.layouts import Layout
+from pymoe.chat.notations import Notation
+from pymoe.chat.parameters import OfferedTools, Parameters
+from pymoe.chat.scanner import Reading, Scanner, Unreadable
+from pymoe.chat.schemas import Schema
 from pymoe.chat.tagged import TaggedParser
-from pymoe.chat.values import Schema, is_required, listed_values, loose_json, properties, referent, strict_json
+from pymoe.chat.values import loose_json, strict_json
 from pymoe.results import ToolCall
 
 QUOTE = '<|"|>'
@@ -16,12 +20,8 @@ _MAX_DEPTH = 100  # each level takes two frames of Python's stack
 
 
 class GemmaParser(TaggedParser):
-    call_markers = ("<|tool_call>",)
-    calls_close_reasoning = True
-    newlines_before_call = 0
-
     def _read(self) -> Reading[None]:
-        scanner, calls = self._scanner, self._markers_in_content()
+        scanner, calls = self._scanner, self._openers
         thinking, content_ended = self._in_reasoning, False
         while True:
             if thinking:
@@ -37,129 +37,109 @@ class GemmaParser(TaggedParser):
             if marker in calls:
                 yield from self._try_calls(marker)
 
-    def _read_calls(self, marker: str) -> Reading[None]:
-        yield from self._scanner.take("call:", ":")
-        name = yield from self._scanner.before("{", "<")
-        arguments = yield from self._read_object(0)
-        yield from self._close("<tool_call|>", "<|tool_call>", "<|tool_response>")
-        self._add_calls(ToolCall(name.strip(), arguments))
 
-    def _read_value(self, depth: int) -> Reading[Any]:
-        scanner = self._scanner
-        if depth > _MAX_DEPTH:
-            raise Unreadable
+class _GemmaValues(Notation):
+    comma = '","'
+
+    def member(self, key: str, schema: Any) -> str:
+        return f'{key} ":" {self.value(schema)}'
+
+    def string(self, option: Schema) -> str:
+        return f"{self.g.literal(QUOTE)} {self.g.text_through(QUOTE, self.shape(option))}"
+
+    def object(self, option: Schema) -> str:
+        return self.g.around("{", self.members(option, self.member, self.comma), "}")
+
+
+class GemmaCalls(Layout):
+    def written_body(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return name + _written(arguments)
+
+    def body(self, g: Lark, name: str, tool: Parameters) -> str:
+        values = _GemmaValues(g, tool)
+        return f"{quoted(name)} {g.around('{', values.arguments(values.member, values.comma), '}')}"
+
+    def read_body(self, scanner: Scanner, tools: OfferedTools) -> Reading[ToolCall]:
+        yield from scanner.take(":")  # what is left of `call:` if the model forgets the word
+        return (yield from super().read_body(scanner, tools))
+
+    def read_arguments(self, scanner: Scanner, tool: Parameters, tools: OfferedTools) -> Reading[dict[str, Any]]:
+        yield from scanner.expect("{")
+        return (yield from _read_object(scanner, 0))
+
+
+def _read_value(scanner: Scanner, depth: int) -> Reading[Any]:
+    if depth > _MAX_DEPTH:
+        raise Unreadable
+    yield from scanner.skip()
+    opening = yield from scanner.take(QUOTE, "{", "[", "None", "null", "true", "false", "True", "False", *"\"'")
+    if opening == QUOTE:
+        return (yield from scanner.before(QUOTE))
+    if opening in ('"', "'"):
+        return loose_json(opening + (yield from scanner.quoted(opening)) + opening)
+    if opening == "{":
+        return (yield from _read_object(scanner, depth + 1))
+    if opening == "[":
+        return (yield from _read_list(scanner, depth + 1))
+    return loose_json(opening) if opening else strict_json((yield from scanner.skip("0123456789+-.eE")))
+
+
+def _read_object(scanner: Scanner, depth: int) -> Reading[dict[str, Any]]:
+    members: dict[str, Any] = {}
+    while (yield from _has_item(scanner, "}", first=not members)):
+        if quote := (yield from scanner.take(QUOTE, '"', "'")):
+            key = yield from scanner.before(quote)
+            yield from scanner.skip()
+            yield from scanner.expect(":")
+        else:
+            key, separator = yield from scanner.until(":", "=", "}", "<")
+            if separator not in (":", "="):
+                raise Unreadable
+            key = key.rstrip()
+        members[key] = yield from _read_value(scanner, depth)
+    return members
+
+
+def _read_list(scanner: Scanner, depth: int) -> Reading[list[Any]]:
+    items: list[Any] = []
+    while (yield from _has_item(scanner, "]", first=not items)):
+        items.append((yield from _read_value(scanner, depth)))
+    return items
+
+
+def _has_item(scanner: Scanner, closing: str, first: bool) -> Reading[bool]:
+    """Passes the closing bracket, or else the comma before an item."""
+    yield from scanner.skip()
+    if (yield from scanner.take(closing)):
+        return False
+    if not first:
+        yield from scanner.expect(",")
         yield from scanner.skip()
-        opening = yield from scanner.take(QUOTE, "{", "[", "None", "null", "true", "false", "True", "False", *"\"'")
-        if opening == QUOTE:
-            return (yield from scanner.before(QUOTE))
-        if opening in ('"', "'"):
-            return loose_json(opening + (yield from scanner.quoted(opening)) + opening)
-        if opening == "{":
-            return (yield from self._read_object(depth + 1))
-        if opening == "[":
-            return (yield from self._read_list(depth + 1))
-        return loose_json(opening) if opening else strict_json((yield from scanner.skip("0123456789+-.eE")))
+    return True
 
-    def _read_object(self, depth: int) -> Reading[dict[str, Any]]:
-        scanner = self._scanner
-        members: dict[str, Any] = {}
-        while (yield from self._has_item("}", first=not members)):
-            if quote := (yield from scanner.take(QUOTE, '"', "'")):
-                key = yield from scanner.before(quote)
-                yield from scanner.skip()
-                yield from scanner.expect(":")
-            else:
-                key, separator = yield from scanner.until(":", "=", "}", "<")
-                if separator not in (":", "="):
-                    raise Unreadable
-                key = key.rstrip()
-            members[key] = yield from self._read_value(depth)
-        return members
 
-    def _read_list(self, depth: int) -> Reading[list[Any]]:
-        items: list[Any] = []
-        while (yield from self._has_item("]", first=not items)):
-            items.append((yield from self._read_value(depth)))
-        return items
-
-    def _has_item(self, closing: str, first: bool) -> Reading[bool]:
-        """Passes the closing bracket, or else the comma before an item."""
-        yield from self._scanner.skip()
-        if (yield from self._scanner.take(closing)):
-            return False
-        if not first:
-            yield from self._scanner.expect(",")
-            yield from self._scanner.skip()
-        return True
+def _written(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_written(member)}" for key, member in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    return QUOTE + value + QUOTE if isinstance(value, str) else json.dumps(value)
 
 
 class Gemma4(Format):
-    name, signs, parser = "gemma4", (("<|tool_call>call:",),), GemmaParser
-    thinking = "<|channel>thought", "<channel|>"
-    opening = separator = "<|tool_call>"
+    parser_type = GemmaParser
 
     def opened(self, text: str) -> str:
         """The template closes a turn that had both content and calls."""
         return text + "<|turn>model\n" if text.endswith("<turn|>\n") else text
 
-    def reasoning(self, g: Lark, prompt: str) -> str:
-        return super().reasoning(g, prompt).replace(NEWLINES, "")
 
-    def call(self, g: Lark, name: str, schema: Schema) -> str:
-        return g.around(f"call:{name}", _GemmaValues(g, schema).object(schema), "<tool_call|>")
-
-
-class _GemmaValues:
-    """Gemma-4's notation for the values that the parts of one tool's schema allow."""
-
-    def __init__(self, g: Lark, root: Schema) -> None:
-        self._g = g
-        self._root = root
-        self._referents: dict[str, str] = {}
-        self._string = f"{g.literal(QUOTE)} {g.text_through(QUOTE)}"
-        self._any = g.rule()
-        self._any_object = self._listed("{", f'/[A-Za-z_][A-Za-z0-9_]*/ ":" {self._any}', "}")
-        scalar = g.json({"type": ["number", "boolean", "null"]})
-        g.rule(" | ".join([self._string, scalar, self._listed("[", self._any, "]"), self._any_object]), self._any)
-
-    def object(self, schema: Schema) -> str:
-        """The properties by name, as the template orders them."""
-        # From the last backwards: the members still to come if one has been written, and if none has.
-        later = first = ""
-        for key in sorted(properties(schema), reverse=True):
-            member = f"{self._g.literal(key + ':')} {self._value(properties(schema)[key])}"
-            if is_required(schema, key):
-                first, later = self._g.rule(f"{member} {later}"), self._g.rule(f'"," {member} {later}')
-            else:
-                first = self._g.rule(f"{member} {later} | {first}" if first else f"({member})?")
-                later = self._g.rule(f'("," {member})? {later}')
-        return f'"{{" {first} "}}"'
-
-    def _value(self, schema: Any) -> str:
-        g = self._g
-        if not isinstance(schema, Mapping):
-            return self._any
-        if isinstance(reference := schema.get("$ref"), str):
-            if reference not in self._referents:
-                self._referents[reference] = name = g.rule()
-                g.rule(self._value(referent(self._root, reference)), name)
-            return self._referents[reference]
-        if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
-            return g.either(map(self._value, options))
-        if (choices := listed_values(schema, self._root)) and not any(isinstance(c, (list, dict)) for c in choices):
-            return g.either(g.literal(QUOTE + c + QUOTE if isinstance(c, str) else json.dumps(c)) for c in choices)
-        match schema.get("type", "object" if "properties" in schema else None):
-            case list(names):
-                return g.either(self._value({**schema, "type": name}) for name in names)
-            case "string":
-                return self._string
-            case "array":
-                return self._listed("[", self._value(schema.get("items")), "]")
-            case "object":
-                return g.rule(self.object(schema)) if properties(schema) else self._any_object
-            case None:
-                return self._any
-        return g.json(schema, self._root)
-
-    def _listed(self, opening: str, item: str, closing: str) -> str:
-        return self._g.rule(f'"{opening}" ({item} ("," {item})*)? "{closing}"')
+GEMMA4 = Gemma4(
+    name="gemma4",
+    signs=(("<|tool_call>call:",),),
+    layouts=(GemmaCalls("<|tool_call>call:", after_call="<tool_call|>"),),
+    thinking=("<|channel>thought", "<channel|>"),
+    calls_close_reasoning=True,
+    newlines_before_call=0,
+    learns=False,
+)

@@ -1,19 +1,23 @@
 """Harmony, the format of gpt-oss: a run of messages, each with a header that names its channel and recipient."""
 
 import re
-from collections.abc import Collection
-from typing import Any, ClassVar
+from collections.abc import Collection, Mapping
+from typing import ClassVar
 
-from pymoe.chat.format import REPLY_START, Format, json_arguments
-from pymoe.chat.lark import Lark
+from pymoe.chat.format import REPLY_START, Format
+from pymoe.chat.lark import Lark, quoted
 from pymoe.chat.messages import Message
+from pymoe.chat.notations import Json
+from pymoe.chat.parameters import Parameters
 from pymoe.chat.parser import ReplyParser
 from pymoe.chat.scanner import Reading, Unreadable
-from pymoe.chat.values import Schema, json_object
+from pymoe.chat.schemas import Schema
+from pymoe.chat.values import json_object
 from pymoe.results import ToolCall
 
 START, END, MESSAGE = "<|start|>assistant", "<|end|>", "<|message|>"
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+COMMENTARY = "<|channel|>commentary"
 FINAL_JSON = "<|channel|>final <|constrain|>json<|message|>"
 _CHANNEL = re.compile(r"<\|channel\|>(\w*)")
 _RECIPIENT = re.compile(r" to=(?!assistant\b)([^\s<]+)")
@@ -45,9 +49,8 @@ class HarmonyParser(ReplyParser):
             return (yield from self._scanner.stream(channel.write, END, START))
         body, marker = yield from self._scanner.until(END, START, "<|call|>" + START)
         name = recipient[1]
-        if self._tools and (
-            name in self._tools or name.startswith("functions.")
-        ):  # any other is a built-in tool, and there are none here
+        # Any other recipient is a built-in tool, and there are none here.
+        if self._tools and (name in self._tools or name.startswith("functions.")):
             try:
                 self._add_calls(ToolCall(name, json_object(body)))
             except Unreadable:
@@ -56,15 +59,15 @@ class HarmonyParser(ReplyParser):
 
 
 class Harmony(Format):
-    name = "harmony"
-    signs: ClassVar[tuple[tuple[str, ...], ...]] = (("<|channel|>",),)
-    parser: ClassVar[type[ReplyParser]] = HarmonyParser
-    thinking, answer_header, has_developer_role = None, FINAL, True
-    thought_message = ANALYSIS, END
+    parser_type: ClassVar[type[ReplyParser]] = HarmonyParser
+    thought_message, answer_header, has_developer_role = (ANALYSIS, END), FINAL, True
     efforts: ClassVar[tuple[str, ...]] = ("low", "medium", "high")
-    opening = "<|channel|>commentary to=functions."
 
-    def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
+    @property
+    def has_calls(self) -> bool:
+        return True
+
+    def adapt(self, messages: list[Message]) -> None:
         for message in messages:
             if "reasoning_content" in message:
                 message.setdefault("thinking", message["reasoning_content"])
@@ -73,17 +76,26 @@ class Harmony(Format):
                 message["thinking"], message["content"] = "\n\n".join(both), ""
 
     def openings(self, names: Collection[str]) -> dict[str, str]:
-        places = REPLY_START, START, "<|channel|>commentary", "<|channel|>analysis"
-        return {f"{place} to=functions.": "" for place in places}
+        places = REPLY_START, START, COMMENTARY, "<|channel|>analysis"
+        return {f"{place} to=functions.": " to=functions." for place in places}
 
     def reasoning(self, g: Lark, prompt: str) -> str:
         return f"({g.around(ANALYSIS, g.text_through(END), START)})?"
 
-    def json_answer(self, g: Lark, schema: Any) -> str:
+    def json_answer(self, g: Lark, schema: Schema) -> str:
         return f"{g.either(map(g.literal, (FINAL, FINAL_JSON)))} {super().json_answer(g, schema)}"
 
-    def call(self, g: Lark, name: str, schema: Schema) -> str:
+    def calls(self, g: Lark, tools: Mapping[str, Parameters], parallel: bool) -> str:
+        """Each call is a message."""
+        call = g.either(self.call(g, name, tool) for name, tool in tools.items())
+        return call + f" ({g.literal(END + START)} {call})*" * parallel
+
+    def call(self, g: Lark, name: str, tool: Parameters) -> str:
         """The channel may come before or after the recipient, and the type is optional."""
-        channel, constrain = g.literal("<|channel|>commentary"), g.literal("<|constrain|>")
-        header = f'({channel})? (" " ({constrain})? "json")?'
-        return f"{g.around(name, header, MESSAGE)} {json_arguments(g, schema)}"
+        channel = g.rule(f"({g.literal(COMMENTARY)})?")
+        kind = g.rule(f'(" " ({g.literal("<|constrain|>")} " "?)? "json")?')
+        header = f"{channel} {g.literal(' to=functions.')} {quoted(name)} {channel} {kind} {g.literal(MESSAGE)}"
+        return f"{header} {Json(g, tool).whole()}"
+
+
+HARMONY = Harmony(name="harmony", signs=(("<|channel|>",),), thinking=None, learns=False)

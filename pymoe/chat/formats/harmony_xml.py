@@ -3,13 +3,15 @@
 from collections.abc import Collection
 from typing import Any
 
-from pymoe.chat.format import REPLY_START, tagged_arguments
+from pymoe.chat.format import REPLY_START
 from pymoe.chat.formats.harmony import ANALYSIS, END, FINAL, FINAL_JSON, START, Harmony
-from pymoe.chat.lark import Lark
+from pymoe.chat.lark import Lark, quoted
 from pymoe.chat.messages import Message
+from pymoe.chat.notations import Json
+from pymoe.chat.parameters import Parameters
 from pymoe.chat.parser import ReplyParser
 from pymoe.chat.scanner import Reading, Unreadable
-from pymoe.chat.values import Schema, parameter_kinds, properties, typed_value
+from pymoe.chat.values import typed_value
 from pymoe.results import ToolCall
 
 CALL_HEADER = "<|channel|>analysis <|constrain|>xml<|message|>"
@@ -24,8 +26,6 @@ class _CutOff(Exception):
 
 
 class HarmonyXmlParser(ReplyParser):
-    end_markers = None  # only the stop token tells a finished call from one that was cut off
-
     def _read(self) -> Reading[None]:
         try:
             yield from self._read_messages()
@@ -57,14 +57,14 @@ class HarmonyXmlParser(ReplyParser):
         """Returns the marker that closed the call."""
         scanner = self._scanner
         name = (yield from self._expect(*(name + CALL_HEADER for name in self._tools))).removesuffix(CALL_HEADER)
-        schema, arguments = self._tools[name], {}
+        tool, arguments = self._tools[name], {}
         marker = yield from self._expect(OPEN, END, START, *_STOPS)
         while marker == OPEN:
-            key = yield from self._read_key(schema)
+            key = yield from self._read_key(tool)
             text, ending = yield from scanner.until(*_VALUE_ENDINGS)
             if not ending:
                 raise Unreadable if text.endswith(_STOPS) else _CutOff
-            kinds = parameter_kinds(schema, key) if properties(schema) else frozenset({"string"})
+            kinds = frozenset({"string"}) if not tool.keys and len(tool.kinds(key)) > 1 else tool.kinds(key)
             arguments[key] = typed_value(text, kinds, None if ending == CLOSE else text.removesuffix("\n"))
             if ending == CLOSE:
                 yield from scanner.take("\n")
@@ -74,9 +74,9 @@ class HarmonyXmlParser(ReplyParser):
         self._add_calls(ToolCall(name, arguments))
         return marker
 
-    def _read_key(self, schema: Schema) -> Reading[str]:
-        if keys := properties(schema):
-            return (yield from self._expect(*(f'{key}">\n' for key in keys))).removesuffix('">\n')
+    def _read_key(self, tool: Parameters) -> Reading[str]:
+        if tool.keys and not any(option["additionalProperties"] for option in tool.arguments):
+            return (yield from self._expect(*(f'{key}">\n' for key in tool.keys))).removesuffix('">\n')
         key, marker = yield from self._scanner.until('"', "<", "\n")
         if marker != '"' or not key:
             raise Unreadable if marker else _CutOff
@@ -90,17 +90,28 @@ class HarmonyXmlParser(ReplyParser):
 
 
 class HarmonyXml(Harmony):
-    name, signs, parser = "harmony-xml", (("<|channel|>", "<|constrain|>xml", "rfl:parameter"),), HarmonyXmlParser
-    opening, separator = " to=", f"{END}{START} to="
-    efforts = ()
+    parser_type, efforts = HarmonyXmlParser, ()
 
-    def adapt(self, messages: list[Message], variables: dict[str, Any]) -> None:
+    def adapt(self, messages: list[Message]) -> None:
         """Its template takes messages as they are."""
 
     def openings(self, names: Collection[str]) -> dict[str, str]:
-        return {f"{place} to=": "" for place in (REPLY_START, START)}
+        return {f"{place} to=": " to=" for place in (REPLY_START, START)}
 
-    def call(self, g: Lark, name: str, schema: Schema) -> str:
-        # A newline stands between parameters, and none after the last.
-        arguments = tagged_arguments(g, schema, lambda key, _: f'{OPEN}{key}">\n', CLOSE, g.literal("\n") + "?")
-        return g.around(name + CALL_HEADER, arguments)
+    def call(self, g: Lark, name: str, tool: Parameters) -> str:
+        values, after_key, newline = Json(g, tool), '">\n', r'"\n"?'
+
+        def member(key: str, schema: Any) -> str:
+            return f"{g.around(OPEN, key, after_key)} {values.bare(schema, CLOSE)} {newline}"
+
+        return f"{g.around(' to=', quoted(name), CALL_HEADER)} {values.arguments(member, '')}"
+
+
+# Only the stop token tells a finished call from one that was cut off, so the parser reads the end.
+HARMONY_XML = HarmonyXml(
+    name="harmony-xml",
+    signs=(("<|channel|>", "<|constrain|>xml", "rfl:parameter"),),
+    thinking=None,
+    end_markers=None,
+    learns=False,
+)
