@@ -9,6 +9,7 @@ from pymoe.errors import ContextError, InputError, ModelError, PymoeError, Sched
 if TYPE_CHECKING:
     from pymoe import ops
     from pymoe.chat.formats import parse_reply
+    from pymoe.files.control_vector import read_control_vector
     from pymoe.generation.stream import Stream
     from pymoe.loading import load
     from pymoe.model import Model
@@ -39,6 +40,7 @@ __all__ = [
     "load_tokenizer",
     "ops",
     "parse_reply",
+    "read_control_vector",
 ]
 
 # Each name is imported on first use, so that `import pymoe` and `pymoe --help` need not wait for NumPy.
@@ -56,6 +58,7 @@ _HOMES = {
     "load": "loading",
     "load_tokenizer": "sources.vocabulary",
     "parse_reply": "chat.formats",
+    "read_control_vector": "files.control_vector",
     "offload": "offload",  # not in __all__, since it needs torch
     "ops": "ops",
 }

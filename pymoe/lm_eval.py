@@ -21,8 +21,8 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from pymoe._version import __version__
-from pymoe.chat.template import ChatTemplate
 from pymoe.errors import InputError
+from pymoe.generation.request import Request
 from pymoe.generation.stream import Stream, results
 from pymoe.loading import load
 from pymoe.model import Model
@@ -50,6 +50,7 @@ class PymoeLM(LM):
         expert_rescale: bool | None = None,
         expert_floor: float | None = None,
         *,
+        prompt_expert_layers: ExpertLayers | None = None,
         enable_thinking: bool | None = None,
         think_end_token: str | None = None,
         batch_size: object = None,
@@ -61,9 +62,10 @@ class PymoeLM(LM):
         if isinstance(model, Model) and settings:
             raise InputError(f"{', '.join(settings)} cannot be set for a model that is already open")
         self.model = copy.copy(model) if isinstance(model, Model) else load(model, progress=True, **settings)
-        self.model.schedule = self.model.make_schedule(expert_layers, rescale=expert_rescale, floor=expert_floor)
+        self.model.schedule = self.model.make_schedule(
+            expert_layers, rescale=expert_rescale, floor=expert_floor, prompt_expert_layers=prompt_expert_layers
+        )
         self._variables, self._think_end = {"enable_thinking": enable_thinking}, think_end_token
-        self._template = ChatTemplate({}, self.model.tokenizer, self.model.chat_template)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, as `Model.score` gives it, and whether it is the greedy one."""
@@ -107,7 +109,7 @@ class PymoeLM(LM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         continues = not add_generation_prompt and chat_history[-1]["role"] == "assistant"
         variables = self._variables | {"add_generation_prompt": add_generation_prompt}
-        return self._template.render(chat_history, None, variables, continues=continues).text
+        return self.model.generator.template.render(chat_history, None, variables, continues=continues).text
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self.model.chat_template if chat_template else None
@@ -149,7 +151,9 @@ class PymoeLM(LM):
         prompts = [context + scored for context, scored in pairs]
 
         def submit(index: int) -> list[Stream]:
-            return self.model.submit([prompts[index]], max_tokens=0, score_from=len(pairs[index][0]), logprobs=1)
+            start, model = len(pairs[index][0]), self.model  # as in `Model.score`, the rest is routed as a reply
+            request = Request(max_tokens=0, score_from=start, logprobs=1)
+            return model.generator.complete([prompts[index]], request, model.schedule, model.ctx_size, start)
 
         for index, stream in self._finished(prompts, submit, "scoring"):
             tokens = stream.prompt_logprobs
@@ -172,7 +176,7 @@ class PymoeLM(LM):
 def _generation_options(gen_kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `Model.submit` for a task's settings. It refuses those that it does not know."""
     options = dict(normalize_gen_kwargs(gen_kwargs))
-    for name in options.keys() & {"expert_layers", "expert_rescale", "expert_floor"}:
+    for name in options.keys() & {"expert_layers", "expert_rescale", "expert_floor", "prompt_expert_layers"}:
         raise InputError(f"{name} is among the gen_kwargs, where scoring would miss it; give it in --model_args")
     if options.pop("do_sample"):
         options.setdefault("temperature", 1)

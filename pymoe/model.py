@@ -109,6 +109,11 @@ class Model(Sealed):
         return self._engine()
 
     @property
+    def generator(self) -> Generator:
+        """As `engine`, no part of the public interface."""
+        return self._generator()
+
+    @property
     def expert_reads(self) -> ExpertReads | None:
         """Under a memory budget, the `budget`, `hits`, `misses`, `hit_rate` and `bytes_read` so far. Otherwise None."""
         return copy.copy(self._engine().store.reads)
@@ -136,6 +141,7 @@ class Model(Sealed):
         gain: PerLayer | None = None,
         bias: PerExpert | None = None,
         expert_gain: PerExpert | None = None,
+        prompt_expert_layers: ExpertLayers | None = None,
     ) -> Schedule:
         """A checked schedule to pass as `expert_layers`: the given one, or the model's, with further rules.
 
@@ -143,11 +149,20 @@ class Model(Sealed):
         hand, and False gives plain top-k; a `Schedule` or a schedule file keeps its own. `floor` drops picks of less
         weight. `ban` and `force` map layers to experts that are never picked, and to those that every token runs.
         `gain` scales a layer's weights. `bias` and `expert_gain` map layers, and then experts, to what is added to an
-        expert's router logit for the ranking alone, and to a factor on its final weight.
+        expert's router logit for the ranking alone, and to a factor on its final weight. With
+        `prompt_expert_layers`, prompts have that schedule, under all these rules but the floor.
         """
         base = self._schedule if expert_layers is None else expert_layers
         return self._engine().rules.make(
-            base, rescale, floor, gain, ban, force, expert_bias=bias, expert_gains=expert_gain
+            base,
+            rescale,
+            floor,
+            gain,
+            ban,
+            force,
+            expert_bias=bias,
+            expert_gains=expert_gain,
+            prompt_schedule=prompt_expert_layers,
         )
 
     def tokenize(self, text: str, add_special: bool = True) -> list[int]:
@@ -340,6 +355,7 @@ class Model(Sealed):
         text: str,
         expert_layers: ExpertLayers | None = None,
         *,
+        prompt_expert_layers: ExpertLayers | None = None,
         against: "Model | ExpertLayers | None" = None,
         ctx_size: int = 512,
         chunks: int | None = None,
@@ -347,12 +363,14 @@ class Model(Sealed):
     ) -> Quality:
         """How well the model predicts a text, and how far it strays from another model or schedule.
 
-        That is the file's own routing unless `against` names one. The second half of each chunk is scored.
+        That is the file's own routing unless `against` names one. The second half of each chunk is scored, and the
+        first is its prompt.
         """
         other = against if isinstance(against, Model) else self
         base = other.schedule if other is against else self.file_schedule if against is None else against
-        ours, theirs = (self._engine(), self.make_schedule(expert_layers)), (other._engine(), other.make_schedule(base))  # type: ignore[arg-type]
-        return compare(ours, theirs, text, ctx_size, chunks, progress)
+        theirs = other._engine(), other.make_schedule(base)  # type: ignore[arg-type]
+        ours = self.make_schedule(expert_layers, prompt_expert_layers=prompt_expert_layers)
+        return compare(self._engine(), [ours], theirs, text, ctx_size, chunks, progress)[0]
 
     def tune(
         self,
@@ -361,12 +379,17 @@ class Model(Sealed):
         budget: float | None = None,
         max_kl: float | None = None,
         static: bool = False,
+        prompt_expert_layers: ExpertLayers | None = None,
         ctx_size: int = calibration.CHUNK_TOKENS,
         chunks: int = calibration.MOST_CHUNKS,
         progress: bool = False,
     ) -> Tuning:
-        """The schedule that strays least for a `budget` share of the expert bytes, or the cheapest within `max_kl`."""
-        return tune(self._engine(), text, budget, max_kl, static, ctx_size, chunks, progress)
+        """The schedule that strays least for a `budget` share of the expert bytes, or the cheapest within `max_kl`.
+
+        With `prompt_expert_layers`, both are those of replies to prompts that are read so, and the schedule holds both.
+        """
+        prompt = None if prompt_expert_layers is None else self.make_schedule(prompt_expert_layers)
+        return tune(self._engine(), text, budget, max_kl, static, ctx_size, chunks, progress, prompt)
 
     def prune(
         self,

@@ -16,7 +16,8 @@ def check_chart(args: argparse.Namespace) -> None:
     """Refuse a chart that could not be drawn, before minutes of work and not after."""
     if args.chart is None:
         return
-    if not args.chart.lower().endswith(".svg") or os.path.realpath(args.chart) == os.path.realpath(args.output):
+    is_output = hasattr(args, "output") and os.path.realpath(args.chart) == os.path.realpath(args.output)
+    if is_output or not args.chart.lower().endswith(".svg"):
         raise InputError(f"--chart is {args.chart}; expected a name that ends in .svg, other than that of -o")
     if not find_spec("matplotlib"):
         raise PymoeError("--chart needs matplotlib, which the extra `plot` installs")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pymoe.cli.console import note
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model, routing_of
+from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_model, routing_of
 from pymoe.cli.replies import (
     add_reply_arguments,
     chat_template,
@@ -100,12 +100,14 @@ class _Chat:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._options, self._system = args, reply_options(args), opening_messages(args)
         self._model = open_model(args, chat_template=chat_template(args))
-        self._model.submit([[0]], **sampling_options(args))  # refuses bad settings
+        self._model.submit([[0]], add=self._options["add"], **sampling_options(args))  # refuses bad settings
         self._inputs = [
             *self._model.engine.file.paths,
             args.system_prompt_file,
             args.chat_template_file,
             args.expert_layers,
+            args.prompt_expert_layers,
+            *(path for path, _ in args.control_vectors),
         ]
         self.clear()
 
@@ -115,8 +117,7 @@ class _Chat:
 
     def change_schedule(self, spec: str) -> None:
         if spec:
-            rules = {"rescale": self._args.expert_rescale, "floor": self._args.expert_floor}
-            self._model.schedule = self._model.make_schedule(spec, **rules)
+            self._model.schedule = chosen_schedule(self._args, self._model.engine, spec)
         note(f"experts: {routing_of(self._model)}")
 
     def change_system(self, text: str) -> None:

@@ -37,7 +37,7 @@ COMMANDS = {
 }
 
 #: The arguments that may name files which a command reads.
-_INPUTS = ("model", "file", "spec", "expert_layers", "imatrix")
+_INPUTS = ("model", "file", "expert_layers", "prompt_expert_layers", "schedules", "against", "imatrix")
 _DISTRIBUTED = ("run", "bench", "serve")
 
 # A shell reports death by a signal as 128 plus its number.
@@ -108,9 +108,9 @@ def _dispatch(argv: list[str]) -> int:
     if getattr(args, "output", None) and args.command != "bench":
         # `schedule` only changes metadata, and is meant to be used in place.
         names = [name for name in _INPUTS if (name, args.command) != ("model", "schedule")]
-        refuse_replacing(args.output, *(getattr(args, name, None) for name in names))
+        refuse_replacing(args.output, *_named_by(args, names))
     if getattr(args, "chart", None):
-        refuse_replacing(args.chart, *(getattr(args, name, None) for name in _INPUTS))
+        refuse_replacing(args.chart, *_named_by(args, _INPUTS))
     run = import_module(f"pymoe.cli.{args.command}").run
     args.afterwards = []  # what `open_model` has to say once the command is done
     if getattr(args, "distributed", False):
@@ -120,6 +120,11 @@ def _dispatch(argv: list[str]) -> int:
     for report in args.afterwards:
         report()
     return status or 0
+
+
+def _named_by(args: argparse.Namespace, names: Sequence[str]) -> Iterator[str | None]:
+    for value in (getattr(args, name, None) for name in names):
+        yield from value if isinstance(value, list) else [value]
 
 
 @contextmanager

@@ -81,6 +81,11 @@ def add_rule_arguments(group: argparse._ActionsContainer) -> None:
     )
 
 
+def add_prompt_schedule_argument(group: argparse._ActionsContainer) -> None:
+    what = "another schedule for the prompt, such as the trained count; --expert-layers is then the reply's"
+    group.add_argument("--prompt-expert-layers", metavar="SPEC", help=what)
+
+
 def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...] = ()) -> None:
     """`skip` names, by their first spelling, the flags that the command defines in its own way."""
     group = parser.add_argument_group("running the model")
@@ -156,9 +161,11 @@ def open_engine(args: argparse.Namespace) -> Engine:
     return engine
 
 
-def chosen_schedule(args: argparse.Namespace, engine: Engine) -> Schedule:
-    counts = engine.default_schedule if args.expert_layers is None else args.expert_layers
-    return engine.rules.make(counts, args.expert_rescale, args.expert_floor)
+def chosen_schedule(args: argparse.Namespace, engine: Engine, spec: str | None = None) -> Schedule:
+    """The schedule that the flags describe. `spec` stands in for `--expert-layers`."""
+    counts = next(each for each in (spec, args.expert_layers, engine.default_schedule) if each is not None)
+    prompt = getattr(args, "prompt_expert_layers", None)
+    return engine.rules.make(counts, args.expert_rescale, args.expert_floor, prompt_schedule=prompt)
 
 
 def routing_of(model: Model) -> str:

@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 from pymoe.cli.console import note, progress_bar
+from pymoe.cli.control_vectors import add_control_vector_arguments, control_vectors
+from pymoe.cli.options import add_prompt_schedule_argument
 from pymoe.cli.sampling import add_sampling_arguments, sampling_options
 from pymoe.errors import InputError
 from pymoe.files.text import argument_text, read_text
@@ -40,6 +42,8 @@ def add_reply_arguments(parser: argparse.ArgumentParser, has_prompt: bool = True
     )
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use in place of the model's")
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the template")
+    add_prompt_schedule_argument(group)
+    add_control_vector_arguments(parser)
     add = parser.add_argument_group("speed", "These never change a reply.").add_argument
     add("--draft", choices=MODES, default="auto", help="where guesses of the next tokens come from (default: auto)")
     add(
@@ -65,6 +69,7 @@ def reply_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {"max_tokens": None if args.n_predict < 0 else args.n_predict, "stop": stops}
     schema = None if args.json_schema is None else {"type": "json_schema", "schema": args.json_schema}
     options |= sampling_options(args) | {"ignore_eos": args.ignore_eos, "response_format": schema}
+    options |= {"add": control_vectors(args)}
     of_chats = {
         "enable_thinking": False if args.reasoning_budget == 0 else {"on": True, "off": False}.get(args.reasoning),
         "reasoning_effort": args.reasoning_effort,

@@ -3,7 +3,13 @@
 import argparse
 
 from pymoe.cli.console import add_text_arguments, note, text_argument
-from pymoe.cli.options import add_model_argument, add_running_arguments, open_model, routing_of
+from pymoe.cli.options import (
+    add_model_argument,
+    add_prompt_schedule_argument,
+    add_running_arguments,
+    open_model,
+    routing_of,
+)
 from pymoe.files.atomic import write_whole
 from pymoe.tracing.files import writer_for
 
@@ -18,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n", "--n-predict", type=int, default=0, metavar="N", help="also generate up to N tokens, greedily"
     )
     parser.add_argument("--chat", action="store_true", help="put the text in the chat template, as a user's message")
+    add_prompt_schedule_argument(parser)
     add_running_arguments(parser)
 
 

@@ -1,7 +1,6 @@
 """`pymoe tune`: find a schedule for a budget or a quality limit, check it on other text, and write it."""
 
 import argparse
-import warnings
 from pathlib import Path
 
 from pymoe.cli.charts import add_chart_argument, check_chart
@@ -29,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (("--chunks",), MOST_CHUNKS, "the most chunks to use"),
     ]:
         parser.add_argument(*flags, type=int, default=default, metavar="N", help=f"{what} (default: {default})")
+    parser.add_argument(
+        "--prompt-expert-layers", metavar="SPEC", help="tune for replies to prompts that are read under this schedule"
+    )
     add_chart_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add_running_arguments(parser, skip=("-c", *(f"--{name.replace('_', '-')}" for name in _UNUSED)))
@@ -41,7 +43,8 @@ def run(args: argparse.Namespace) -> None:
     check_writable(output)
     check_chart(args)
     with open_model(args, ctx_size=None) as model:
-        tuning = model.tune(text, **goal, static=args.static, ctx_size=args.ctx_size, chunks=args.chunks, progress=True)
+        settings = {name: getattr(args, name) for name in ("static", "ctx_size", "chunks", "prompt_expert_layers")}
+        tuning = model.tune(text, **goal, **settings, progress=True)
     tuning.schedule.save(output, goal | {"held_out": tuning.held_out})
     if chart := args.chart:
         _draw(chart, tuning)
@@ -57,10 +60,7 @@ def run(args: argparse.Namespace) -> None:
 def _draw(path: str, tuning: Tuning) -> None:
     measured = {_label(name): [(row["cost"], row["kl_divergence"])] for name, row in reversed(tuning.held_out.items())}
     del measured["trained"]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of letters that matplotlib's font lacks, and a browser's will have
-        panels = {f"{tuning.schedule.model['name']:.50}, held-out text": measured}
-        write_chart(path, panels, tuning.frontier)
+    write_chart(path, {f"{tuning.schedule.model['name']:.50}, held-out text": measured}, tuning.frontier)
 
 
 def _label(name: str) -> str:

@@ -82,7 +82,7 @@ class Generator:
         graph, given = self.engine.graph, request.prompt_expert_layers
         if request.return_routed_experts and not graph.mixtures:
             raise InputError("return_routed_experts is given, but the model has no experts")
-        prompt_schedule = None if given is None else self.engine.rules.make(given)
+        prompt_schedule = schedule.prompt if given is None else self.engine.rules.make(given)
         return Steering(graph, schedule, prompt_schedule, request.add, request.replace, request.replay)
 
     def complete(

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
 from pymoe.engine.runner import Runner
 from pymoe.engine.step import Taps
+from pymoe.engine.stretches import Stretch, Stretches
 from pymoe.errors import InputError
 from pymoe.progress import progress_bar
 from pymoe.schedules.schedule import Schedule
@@ -42,6 +43,7 @@ class Quality:
     kl_divergence: Estimate
     top1_agreement: Estimate
     #: Routed experts that really ran: their mean over tokens and layers, and their bytes for one token.
+    #: Prompts that have a schedule of their own are left out.
     mean_experts: float
     expert_bytes: float
     chunks: int = 0
@@ -64,22 +66,24 @@ def text_chunks(tokenizer: Tokenizer, text: str, size: int = 512, most: int | No
 
 
 def compare(
-    ours: tuple[Engine, Schedule],
+    engine: Engine,
+    schedules: Sequence[Schedule],
     theirs: tuple[Engine, Schedule],
     text: str,
     size: int,
     most: int | None,
     progress: bool,
-) -> Quality:
-    """Our quality, with theirs as the reference."""
-    (engine, _), (other, _) = ours, theirs
-    chunks = text_chunks(engine.tokenizer, text, size, most)
+) -> list[Quality]:
+    """The quality of each schedule, with `theirs` as the reference. That runs only once."""
+    chunks, other = text_chunks(engine.tokenizer, text, size, most), theirs[0]
     if other is not engine and (other.vocab_size != engine.vocab_size or not _share_tokens(engine, other)):
         raise InputError(f"{other.file.path} has another vocabulary, so its predictions cannot be compared")
-    runs = [(each.runner, schedule) for each, schedule in dict.fromkeys([theirs, ours])]
+    ours = [(engine, schedule) for schedule in schedules]
+    runs = list(dict.fromkeys([theirs, *ours]))
     with progress_bar("perplexity", len(chunks), "chunk", progress) as advance:
-        *reference, quality = measure_runs(runs, chunks, advance)
-    return replace(quality, chunks=len(chunks), reference=next(iter(reference), None))
+        qualities = measure_runs([(each.runner, schedule) for each, schedule in runs], chunks, advance)
+    found = dict(zip(runs, qualities, strict=True))
+    return [replace(found[run], chunks=len(chunks), reference=None if run == theirs else found[theirs]) for run in ours]
 
 
 def _share_tokens(*engines: Engine) -> bool:
@@ -105,29 +109,30 @@ def measure_runs(
     unscored: float = 0.5,
 ) -> list[Quality]:
     """As `measure`, for runs of several models. Each chunk starts from an empty context, and is scored but for the
-    `unscored` share at its start.
+    `unscored` share at its start. That part is the prompt, for a schedule that gives prompts their own.
 
     The runs go side by side, so only one step's logits of the reference and of one other exist at a time.
     """
     tallies, most_rows = [_Tally(*run) for run in runs], runs[0][0].logit_rows
     for chunk in chunks:
-        contexts = [runner.context(schedule) for runner, schedule in runs]
-        for start, stop, scored in _steps(len(chunk), int(unscored * len(chunk)), most_rows):
-            ids, following = chunk[start:stop], chunk[stop + 1 - scored : stop + 1]
-            reference = tallies[0].predict(contexts[0], ids, scored)
+        first = int(unscored * len(chunk))
+        contexts = [tally.read(chunk[:first]) for tally in tallies]
+        for start in range(first, len(chunk) - 1, most_rows):  # the last token predicts nothing
+            following = chunk[start + 1 : start + 1 + most_rows]
+            ids = chunk[start : start + len(following)]
+            reference = tallies[0].predict(contexts[0], ids, len(ids))
             tallies[0].score(reference, reference, following)
             for tally, context in zip(tallies[1:], contexts[1:], strict=True):
-                tally.score(tally.predict(context, ids, scored), reference, following)
+                tally.score(tally.predict(context, ids, len(ids)), reference, following)
         if advance:
             advance(1)
     return [tally.quality() for tally in tallies]
 
 
-def _steps(size: int, context: int, most_rows: int) -> Iterator[tuple[int, int, int]]:
-    """Runs of a chunk's positions, and how many at the end of each are scored. The last token predicts nothing."""
-    for first in range(context, size - 1, most_rows):
-        stop = min(first + most_rows, size - 1)
-        yield (0 if first == context else first), stop, stop - first
+def prompted_context(runner: Runner, schedule: Schedule, prompt_length: int) -> Context:
+    """An empty context, whose first tokens will be routed as the schedule's prompts are."""
+    stretches = Stretches.of(schedule.prompt or schedule).then(Stretch(prompt_length, schedule))
+    return runner.steer(runner.context(schedule), stretches)
 
 
 class _Tally:
@@ -140,6 +145,15 @@ class _Tally:
         self.agreements: list[float] = []
         self.evaluated = 0
         self.picks = dict.fromkeys(runner.graph.mixtures, 0)
+
+    def read(self, prompt: Sequence[int]) -> Context:
+        """A context that holds the prompt. Under a schedule of its own, its experts are not counted."""
+        context = prompted_context(self.runner, self.schedule, len(prompt))
+        if prompt and self.schedule.prompt:
+            self.runner.evaluate(context, prompt, 0)
+        elif prompt:
+            self.predict(context, prompt, 0)
+        return context
 
     def predict(self, context: Context, ids: Sequence[int], scored: int) -> np.ndarray:
         """Log-probabilities, float32 [scored, vocabulary]."""

@@ -8,12 +8,12 @@ from pymoe.errors import InputError
 from pymoe.progress import progress_bar
 from pymoe.quality.calibration import built_in_text, split_text, spread
 from pymoe.quality.perplexity import measure
-from pymoe.quality.speed import measure_speeds
+from pymoe.quality.speed import TIMED_CHUNKS, measure_speeds
 from pymoe.quality.tuning import Tuner
 from pymoe.schedules.schedule import Schedule
 
 Rows = dict[str, dict[str, float]]
-_TIMED_CHUNKS, _TRIES = 2, 3
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ def tune(
     size: int,
     most: int,
     progress: bool,
+    prompt: Schedule | None = None,
 ) -> Tuning:
     if (budget is None) == (max_kl is None):
         raise InputError("expected either a budget or a limit on the KL divergence")
@@ -43,10 +44,10 @@ def tune(
         raise InputError(f"the KL limit is {max_kl:g}; expected a divergence above 0, such as 0.1")
     text = built_in_text() if text is None else text
     chunks = split_text(engine.tokenizer, text, min(size, engine.context_length), most)
-    tuner = Tuner(engine, chunks.search, 1 if budget is None else budget, progress)
+    tuner = Tuner(engine, chunks.search, 1 if budget is None else budget, progress, prompt)
     tuned = _within(tuner, max_kl or 0, static, chunks.check) if budget is None else tuner.for_budget(budget, static)
     schedules, rows = _compare(tuner, tuned, budget, chunks.check, progress)
-    speeds = measure_speeds(engine.runner, spread(chunks.check, _TIMED_CHUNKS), list(schedules.values()))
+    speeds = measure_speeds(engine.runner, spread(chunks.check, TIMED_CHUNKS), list(schedules.values()))
     speedups = {
         name: {"prefill_speedup": speed.prefill / speeds[0].prefill, "decode_speedup": speed.decode / speeds[0].decode}
         for name, speed in zip(rows, speeds, strict=True)

@@ -6,8 +6,11 @@ from time import perf_counter
 from typing import NamedTuple
 
 from pymoe.engine.runner import Runner
+from pymoe.quality.perplexity import prompted_context
 from pymoe.schedules.schedule import Schedule
 
+#: This many chunks are enough to time.
+TIMED_CHUNKS = 2
 _DECODED, _BURST = 32, 8
 
 
@@ -24,11 +27,12 @@ def measure_speeds(runner: Runner, chunks: Sequence[Sequence[int]], schedules: S
     The schedules take turns, so that other work on the machine slows all alike. A turn is several tokens: a schedule
     that followed another through the same token would find its experts in the cache.
     """
+    runner.store.wait_until_loaded()  # or packing would slow the first and speed the last
     prefill: list[list[float]] = [[] for _ in schedules]
     decode: list[list[float]] = [[] for _ in schedules]
     for chunk in chunks:
         prompt = len(chunk) - min(_DECODED, len(chunk) // 2)
-        contexts = [runner.context(schedule) for schedule in schedules]
+        contexts = [prompted_context(runner, schedule, prompt) for schedule in schedules]
         for context, rates in zip(contexts, prefill, strict=True):
             start = perf_counter()
             runner.evaluate(context, chunk[:prompt])

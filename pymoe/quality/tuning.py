@@ -42,11 +42,19 @@ class Tuner:
     """Measures a model once, for any number of searches. Costs are shares of the trained routing's expert bytes.
 
     Counts above the trained ones only add to the divergence, so they are measured only if `most_cost` is above 1.
+    Every schedule that it gives has the `prompt` schedule, so costs and divergences are then those of the reply.
     """
 
-    def __init__(self, engine: Engine, chunks: list[list[int]], most_cost: float = 1, progress: bool = False) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        chunks: list[list[int]],
+        most_cost: float = 1,
+        progress: bool = False,
+        prompt: Schedule | None = None,
+    ) -> None:
         check_budget(most_cost, engine)
-        self.engine, self._chunks, self._progress = engine, chunks, progress
+        self.engine, self._chunks, self._progress, self._prompt = engine, chunks, progress, prompt
         mixtures = engine.graph.mixtures
         self.trained = Schedule(mixtures[n].count if n in mixtures else 0 for n in range(engine.config.layer_count))
         self._trained_bytes = sum(mixture.count * mixture.expert_bytes for mixture in mixtures.values())
@@ -112,7 +120,7 @@ class Tuner:
             shares = [round(share) for share in shares]
         for layer, (before, after) in zip(self._picks, pairwise(accumulate(shares, initial=0.0)), strict=True):
             counts[layer] = min(round(after) - round(before), mixtures[layer].limit)
-        return self.engine.rules.make(counts, rescale)
+        return self.engine.rules.make(counts, rescale).with_prompt(self._prompt)
 
     def cost(self, quality: Quality) -> float:
         return quality.expert_bytes / self._trained_bytes
@@ -163,7 +171,7 @@ class Tuner:
             expert_floor={layer: chosen[layer].floor for layer in changed},
             expert_size={layer: self._sizes[layer] for layer in changed if chosen[layer].most and not static},
             spared_tokens=SPARED if changed else 0,
-        )
+        ).with_prompt(self._prompt)
 
     def _measure(self, label: str, chunks: list[list[int]], schedules: Sequence[Schedule]) -> list[Quality]:
         with self._bar(label, len(chunks)) as advance:

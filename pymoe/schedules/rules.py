@@ -11,7 +11,7 @@ import numpy as np
 
 from pymoe.errors import ScheduleError
 from pymoe.graph.values import Mixture
-from pymoe.schedules.file import read_schedule
+from pymoe.schedules.file import Stored, read_schedule
 from pymoe.schedules.schedule import Schedule
 from pymoe.schedules.syntax import parse_counts
 
@@ -47,10 +47,12 @@ class ScheduleRules:
         spared_tokens: int | None = None,
         expert_bias: PerExpert | None = None,
         expert_gains: PerExpert | None = None,
+        prompt_schedule: ExpertLayers | Stored | None = None,
     ) -> Schedule:
         """An option that is None stays as `expert_layers` has it, if that is a schedule or names a file.
 
-        Counts and floors that are given by hand are rescaled unless `expert_rescale` is False.
+        Counts and floors that are given by hand are rescaled unless `expert_rescale` is False. The floor, the sizes
+        and the spared tokens are the reply's alone; the other options hold for a prompt's schedule too.
         """
         if isinstance(expert_layers, os.PathLike) or (isinstance(expert_layers, str) and _names_file(expert_layers)):
             expert_layers = self.make(**read_schedule(expert_layers, self.identity))
@@ -58,6 +60,13 @@ class ScheduleRules:
         counts = self._counts(expert_layers)
         if not isinstance(expert_rescale, bool | np.bool_ | None):
             raise ScheduleError(f"expert_rescale is {expert_rescale!r:.40}; expected true or false")
+
+        prompt: Any = base.prompt if prompt_schedule is None else prompt_schedule
+        if isinstance(prompt, Stored):
+            prompt = self.make(**prompt)
+        elif prompt is not None:
+            shared = expert_rescale, None, expert_gain, expert_ban, expert_force
+            prompt = self.make(prompt, *shared, expert_bias=expert_bias, expert_gains=expert_gains)
 
         def by_layer(
             name: str, given: Any, inherited: Any, check: Callable[[Any, str, Mixture], Entry]
@@ -90,7 +99,7 @@ class ScheduleRules:
             expert_rescale = base.rescale or (not has_chosen and self._departs(counts, floors))
         for layer, ids in forced.items():
             counts[layer] = len(ids) or counts[layer]
-        rules = floors, gains, banned, forced, sizes, spared, self.identity, biases, each_gain
+        rules = floors, gains, banned, forced, sizes, spared, self.identity, biases, each_gain, prompt
         schedule = Schedule(counts, expert_rescale, *rules)
         for mixture in self.mixtures.values():
             _check_layer(mixture, schedule)

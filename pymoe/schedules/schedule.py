@@ -12,7 +12,7 @@ from pymoe.files.atomic import write_whole
 #: Of schedule files. One that needs nothing of the later version is written as version 1, which every release reads.
 VERSION = 2
 #: The fields that version 2 added.
-LATER_FIELDS = ("expert_bias", "expert_gains")
+LATER_FIELDS = ("expert_bias", "expert_gains", "prompt_schedule")
 #: A file's name for each of a schedule's mappings, which it holds as a list with one entry for each block.
 FILE_LISTS: dict[str, tuple[str, Any]] = {
     "floors": ("expert_floor", 0),
@@ -48,6 +48,8 @@ class Schedule(tuple[int, ...]):
     expert_gains: Mapping[int, Mapping[int, float]]
     #: This many tokens at the start of a sequence route as trained. Every later token attends to the first.
     spared: int
+    #: The schedule of prompts, if they have their own. This one is then the replies'.
+    prompt: "Schedule | None"
     #: What identifies the model that it was checked against, if any. It has no part in the routing.
     model: Mapping[str, Any]
 
@@ -64,6 +66,7 @@ class Schedule(tuple[int, ...]):
         model: Mapping[str, Any] | None = None,
         biases: Mapping[int, Mapping[int, float]] | None = None,
         expert_gains: Mapping[int, Mapping[int, float]] | None = None,
+        prompt: "Schedule | None" = None,
     ) -> "Schedule":
         self = super().__new__(cls, counts)
         mappings: dict[str, dict[int, Any]] = {
@@ -76,7 +79,9 @@ class Schedule(tuple[int, ...]):
             "expert_gains": _by_expert(expert_gains, neutral=1),
         }
         self.__dict__.update({name: MappingProxyType(dict(sorted(m.items()))) for name, m in mappings.items()})
-        self.__dict__.update(rescale=bool(rescale), spared=int(spared), model=dict(model or {}))
+        self.__dict__.update(rescale=bool(rescale), spared=int(spared), model=dict(model or {}), prompt=None)
+        if prompt is not None and prompt.key != self.key:
+            self.__dict__.update(prompt=prompt.with_prompt(None))
         return self
 
     @property
@@ -85,6 +90,9 @@ class Schedule(tuple[int, ...]):
         parts = {name: value for name, value in vars(self).items() if value and name not in ("key", "model")}
         return _plain(parts)
 
+    def with_prompt(self, prompt: "Schedule | None") -> "Schedule":
+        return Schedule(self, **self.options | {"prompt": prompt}, model=self.model)
+
     @property
     def varies(self) -> bool:
         """Whether some tokens may run another number of experts than their layer's count."""
@@ -92,8 +100,9 @@ class Schedule(tuple[int, ...]):
 
     @cached_property
     def key(self) -> str:
-        """Equal for schedules that route alike. What was cached under one key is of no use under another."""
-        return json.dumps([list(self), self.options], sort_keys=True)
+        """Equal for schedules that route a token alike, whatever their `prompt`. The prefix cache goes by it."""
+        options = {name: value for name, value in self.options.items() if name != "prompt"}
+        return json.dumps([list(self), options], sort_keys=True)
 
     def document(self) -> dict[str, Any]:
         """The routing, as a schedule file states it."""
@@ -103,6 +112,8 @@ class Schedule(tuple[int, ...]):
         for attribute, (name, neutral) in FILE_LISTS.items():
             if by_layer := _plain(getattr(self, attribute)):
                 document[name] = [by_layer.get(layer, neutral) for layer in range(len(self))]
+        if self.prompt:
+            document["prompt_schedule"] = self.prompt.document()
         return document | ({"version": VERSION} if document.keys() & LATER_FIELDS else {})
 
     def save(self, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None) -> None:
@@ -115,7 +126,7 @@ class Schedule(tuple[int, ...]):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Schedule):
-            return self.key == other.key
+            return self.key == other.key and self.prompt == other.prompt
         return isinstance(other, list | tuple) and list(self) == list(other)
 
     def __ne__(self, other: object) -> bool:

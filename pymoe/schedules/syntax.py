@@ -51,6 +51,6 @@ def format_counts(counts: Sequence[int], moe_layers: Collection[int]) -> str:
 def describe_schedule(schedule: Schedule, mixtures: Mapping[int, Mixture]) -> str:
     """For reports: the counts and, unless they are the trained ones, whether they are rescaled or plain top-k."""
     counts = format_counts(schedule, mixtures) + " at most" * bool(schedule.floors)
-    if not schedule.floors and all(schedule[layer] == mixture.count for layer, mixture in mixtures.items()):
-        return counts
-    return f"{counts}, {'rescaled' if schedule.rescale else 'plain top-k'}"
+    if schedule.floors or any(schedule[layer] != mixture.count for layer, mixture in mixtures.items()):
+        counts += ", rescaled" if schedule.rescale else ", plain top-k"
+    return f"{counts} (prompt: {describe_schedule(schedule.prompt, mixtures)})" if schedule.prompt else counts

@@ -1,6 +1,7 @@
 """`pymoe perplexity` against the same figures from whole logits in double precision."""
 
 import tracemalloc
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -49,6 +50,45 @@ def test_figures_equal_those_from_whole_logits(case, size, rows, monkeypatch):
     }
     found = json_output("perplexity", model.path, "-p", TEXT, "-c", size, "-lec", 1)
     assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize("case", ["qwen3moe", "nemotron-puzzle"])
+def test_a_prompt_s_schedule_reads_the_half_that_is_not_scored(case):
+    model = pymoe.load(model_path(case), threads=1)
+    chunks, ours = chunks_of(model, 32)[:2], []
+    for chunk in chunks:
+        (session := model.session(2)).eval(chunk[:16])
+        ours += [session.eval([token], 1) for token in chunk[16:-1]]
+    ours, (base, _) = log_softmax(np.array(ours, float), axis=1), predictions(model, chunks)
+    found = json_output(
+        "perplexity", model.path, "-p", TEXT, "-c", 32, "--chunks", 2, "-lec", 1, "--prompt-expert-layers", 2
+    )
+    assert found["kl_divergence"] == pytest.approx((np.exp(base) * (base - ours)).sum(1).mean(), rel=1e-3)
+    assert found["mean_experts"] == 1 and max(found["prompt_schedule"]) == 2
+    assert (
+        model.perplexity(TEXT, 1, prompt_expert_layers=2, ctx_size=32, chunks=2).kl_divergence.value
+        == found["kl_divergence"]
+    )
+
+
+def test_several_schedules_give_a_row_each_as_alone_and_a_chart(tmp_path):
+    pymoe.load(MODEL).make_schedule(floor=0.25).save(path := tmp_path / "<a>.json")
+    line, specs = ("perplexity", MODEL, "-p", TEXT, "-c", 32, "-t", 1), ["1", "3", "0:2,1-2:1", str(path)]
+    flags = [word for spec in specs for word in ("-lec", spec)]
+    rows = json_output(*line, *flags, "--chart", tmp_path / "c.svg")
+    for spec, row in zip(specs, rows, strict=True):
+        assert json_output(*line, "-lec", spec).items() <= row.items()
+        assert row["prefill_per_second"] > 0 < row["decode_per_second"]
+    assert [row["bytes_per_token"] for row in rows[:3]] == [
+        json_output("inspect", MODEL, "-lec", spec)["bytes_per_token"] for spec in specs[:3]
+    ]
+    assert rows[1]["kl_divergence"] == 0 < rows[3]["kl_divergence"] < rows[0]["kl_divergence"]
+    table = output(*line, *flags).splitlines()
+    assert f"{rows[0]['kl_divergence']:.4f}" in table[1] and table[1].endswith("  1, rescaled")
+    assert table[4].endswith("<a>.json: 3 at most, rescaled")
+    assert {"1, rescaled", "MB read for a token"} <= set(ElementTree.parse(tmp_path / "c.svg").getroot().itertext())
+    assert "cannot run 99" in error_line(*line, "-lec", 1, "-lec", 99)
+    assert "give another" in error_line(*line, "--chart", tmp_path / "c.svg")
 
 
 def test_a_bos_replaces_the_first_token_of_each_chunk():

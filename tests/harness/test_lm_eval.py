@@ -53,6 +53,12 @@ def test_scores_are_the_library_s_under_the_schedule(case):
     assert found[1] != found[2]
 
 
+def test_a_prompt_s_schedule_holds_for_the_context_alone(model):
+    ((found, _),) = PymoeLM(model, 1, prompt_expert_layers=3).loglikelihood(requests((QUESTIONS[0], CHOICES[2])))
+    assert [found] == model.score(QUESTIONS[0], CHOICES[2:], 1, prompt_expert_layers=3)
+    assert [found] not in [model.score(QUESTIONS[0], CHOICES[2:], count) for count in (1, 3)]
+
+
 def test_a_shared_prefix_is_evaluated_once_and_requests_share_steps(monkeypatch):
     lm, steps, advance = PymoeLM(MODEL, threads=1, ctx_size=512), [], Runner._advance
     monkeypatch.setattr(Runner, "_advance", lambda *a, **k: steps.append(a[1]) or advance(*a, **k))

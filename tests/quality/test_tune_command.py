@@ -13,6 +13,7 @@ from golden_models import model_path
 import pymoe
 from pymoe.cli.main import main
 from pymoe.quality.calibration import built_in_text, split_text
+from pymoe.quality.perplexity import measure
 from pymoe.quality.tuning import Tuner
 
 MODEL = model_path("granitemoe")
@@ -50,6 +51,16 @@ def test_a_limit_a_static_schedule_and_no_other_file(tune):
     model = pymoe.load(MODEL)
     schedule = model.make_schedule("tuned.json")
     assert sum(schedule) < sum(model.schedule) and not schedule.floors and os.listdir() == ["tuned.json"]
+
+
+def test_tuning_for_replies_writes_both_schedules(tune):
+    status, out, _ = tune("--budget", "0.5", "--prompt-expert-layers", "3", "--json")
+    model, row = pymoe.load(MODEL, "tuned.json"), json.loads(out)["held_out"]["tuned"]
+    assert status == 0 and model.schedule.prompt == model.file_schedule and row["cost"] < 0.6
+    held_out = split_text(model.tokenizer, built_in_text(), 64, 8).check
+    schedules = [model.file_schedule, model.schedule, model.schedule.with_prompt(None)]
+    _, both, one = (each.kl_divergence.value for each in measure(model.engine.runner, held_out, schedules))
+    assert row["kl_divergence"] == pytest.approx(both, rel=1e-3) and both < one
 
 
 def test_a_limit_holds_on_the_held_out_text_whatever_the_search_expected(tune, monkeypatch):
