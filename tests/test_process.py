@@ -177,7 +177,7 @@ def test_any_thread_of_a_forked_child_generates_even_if_another_thread_was_gener
 
 def test_a_thread_loads_and_generates_after_the_main_thread_has_returned(tmp_path):
     code = """
-        import asyncio, sys, threading, pymoe.loading
+        import asyncio, sys, threading, pymoe
 
         def work():
             threading.main_thread().join()

@@ -44,21 +44,21 @@ class Steering:
                     f"{_label(patch.adds, patch.name)} has rows for {len(patch.array)} tokens; expected {len(prompt)}, "
                     "or one vector for all"
                 )
-        self._check_replay(prompt)
-        replay = {layer: experts[: len(prompt)] for layer, experts in self._replay.items()}
         lasting = tuple(patch for patch in self._patches if not patch.is_per_token)
-        reading = Stretch(start, self._prompt_schedule, self._patches, replay)
+        reading = Stretch(start, self._prompt_schedule, self._patches, self._replay_of(prompt, start))
         return (before or Stretches()).then(reading).then(Stretch(start + len(prompt), self.schedule, lasting))
 
-    def _check_replay(self, prompt: Sequence[int]) -> None:
-        """A trace may go on past the prompt. Bare arrays name no tokens, so only their length can show a mistake."""
+    def _replay_of(self, prompt: Sequence[int], start: int) -> dict[int, np.ndarray]:
+        """A trace is of a whole sequence, and may go on past the prompt. Bare arrays are of the prompt alone."""
         known = self._replayed_ids
+        first, stop = (0, len(prompt)) if known is None else (start, start + len(prompt))
         for layer, experts in self._replay.items():
-            if len(experts) < len(prompt) or (known is None and len(experts) > len(prompt)):
-                raise InputError(f"replay has {len(experts)} tokens in layer {layer}; expected {len(prompt)}")
-        for position, (theirs, ours) in enumerate(zip(known or (), prompt, strict=False)):
+            if len(experts) < stop or (known is None and len(experts) > stop):
+                raise InputError(f"replay has {len(experts)} tokens in layer {layer}; expected {stop}")
+        for position, (theirs, ours) in enumerate(zip((known or [])[first:], prompt, strict=False), first):
             if theirs != ours:
                 raise InputError(f"replay is a trace of other tokens: its token {position} is {theirs}, not {ours}")
+        return {layer: experts[first:stop] for layer, experts in self._replay.items()}
 
 
 def _label(adds: bool, name: object) -> str:

@@ -41,6 +41,15 @@ def test_each_token_runs_the_trace_s_experts_however_many_and_over_several_steps
         assert ((replayed.experts[layer][550:] >= 0).sum(axis=1) == model.schedule[layer]).all()
 
 
+def test_a_session_replays_a_trace_from_the_position_that_it_has_reached():
+    model, ids = load(), [7] * 9
+    trace, session = model.trace(ids, "0:1"), model.session()
+    found = [session.eval(ids[:3], replay=trace) for _ in range(3)]
+    assert np.array_equal(found, model.logits(ids, replay=trace)[2::3])
+    with pytest.raises(pymoe.InputError, match="has 9 tokens in layer 0; expected 10"):
+        session.eval([7], replay=trace)
+
+
 @pytest.mark.parametrize("case", KINDS)
 def test_a_reply_s_experts_are_a_trace_s_with_the_cache_drafts_and_any_ending(case, tmp_path):
     model, prompt = load(case, cache_dir=tmp_path), IDS[:8] * 5
