@@ -198,7 +198,7 @@ def _summary(facts: dict[str, Any]) -> dict[str, str]:
     if layers := facts["moe_layers"]:
         lines["read per token"] += f", of which {_size(facts['expert_bytes_per_token'])} are routed experts"
         lines["experts"] = f"{facts['expert_count']} in {len(layers)} layers, {_size(facts['expert_bytes'])} in all"
-        rules = ", ".join(_RULES[name] for name in facts["schedule"].options if name != "rescale")
+        rules = ", ".join(_RULES[name] for name in facts["schedule"].options if name in _RULES)
         lines["schedule"] = facts["routing"] + f", with {rules}" * bool(rules)
         lines["trained with"] = format_counts(facts["trained_schedule"], layers)
     if budget := facts["budget"]:

@@ -25,17 +25,8 @@ class Subject:
         return pymoe.load(path or self.path, **{"threads": 1, "ctx_size": CONTEXT} | self.numerics | options)
 
     def converted(self, type, *flags):
-        output(
-            "convert",
-            self.path,
-            "-o",
-            path := self.folder / f"{type}-{len(flags)}.gguf",
-            "--type",
-            type,
-            "-t",
-            1,
-            *flags,
-        )
+        if not (path := self.folder / f"{type}-{len(flags)}.gguf").exists():
+            output("convert", self.path, "-o", path, "--type", type, "-t", 1, *flags)
         return path
 
     @cached_property
@@ -83,6 +74,6 @@ class Subject:
             model.schedule,
             model.make_schedule(everywhere(1), rescale=True),
             model.make_schedule(everywhere(99), rescale=False, floor=dict.fromkeys(layers, 0.1)),
-            model.make_schedule(f"{layers[-1]}:0", gain={layers[0]: 0.7}),
-            model.make_schedule(ban={layers[0]: [1]}, force={layers[-1]: [3, 0]}),
+            model.make_schedule(f"{layers[-1]}:0", gain={layers[0]: 0.7}, bias={layers[0]: {1: 2.0}}),
+            model.make_schedule(ban={layers[0]: [1]}, force={layers[-1]: [3, 0]}, expert_gain={layers[-1]: {3: 0.5}}),
         ]

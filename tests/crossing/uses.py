@@ -105,3 +105,18 @@ def taps_and_traces(model, subject):
         whole = model.trace(stepped.tokens, schedule)
         np.testing.assert_equal((stepped.experts, stepped.weights), (whole.experts, whole.weights))
         yield "a trace", (stepped.tokens, stepped.experts, stepped.weights)
+
+
+@use
+def steered_routing(model, subject):
+    """A prompt's own schedule, patches, one expert's output, replay, and the experts that ran."""
+    ids = subject.ids[:20]
+    add = {"token_embd": np.linspace(-1, 1, model.tap(ids[:1], "token_embd")["token_embd"].shape[-1])}
+    yield "a patch", model.logits(ids, add=add)
+    if subject.routed_layers:
+        layer, both = subject.routed_layers[-1], {"prompt_expert_layers": subject.schedules[2], "add": add}
+        reply = model.generate(ids, 4, logprobs=1, return_routed_experts=True, **both, **SEEDED)
+        yield "a steered reply", (facts(reply), reply.experts)
+        name = f"blk.{layer}.expert.{reply.experts[layer][0, 0]}"
+        output = model.tap(ids, name, replay=reply, add=add)[name]
+        yield "one expert", (output, model.logits(ids, replay=reply, add=add, replace={name: -output}))
