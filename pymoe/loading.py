@@ -46,8 +46,8 @@ def load(
     `repack` copies the weights into the layout that this CPU reads fastest: now, never, or with "auto" in the
     background if they fit. Up to `parallel` replies share each step, and earlier prompts are kept for reuse in up to
     `cache_ram` bytes, and in up to `cache_dir_size` bytes of `cache_dir` if one is given. `draft` says where guesses of
-    the next tokens come from, and `draft_model` is a draft head or a small model for them. With `exact_head`, those
-    guess from the whole output matrix, and no rough copy is made.
+    the next tokens come from, and `draft_model` is a draft head or a small model for them. With `exact_head`,
+    no rough copy of the output matrix is made to guess from. Tokens are the same either way.
 
     With `distributed`, the ranks of an MPI job share the model. The call returns on rank 0 alone: the others work for
     it until it exits, and then exit too.

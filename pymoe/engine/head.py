@@ -28,7 +28,7 @@ class OutputHead:
 
     def guess(self, state: np.ndarray, vocabulary: int) -> int:
         """For a draft: the likeliest of the first `vocabulary` tokens. A rough copy may miss it."""
-        return self.rough.best(state, vocabulary) if self.rough else int(self(state)[0, :vocabulary].argmax())
+        return int((self.rough.logits(state, vocabulary) if self.rough else self(state)[0, :vocabulary]).argmax())
 
     def prepare_guesses(self) -> Iterator[None]:
         """Build the rough copy, where one gains. It yields after each short piece of the work."""
@@ -37,7 +37,7 @@ class OutputHead:
         if not is_wide or matrix.bias is not None or matrix.slice_bytes < LEAST_BYTES:
             return
         try:
-            rough = RoughCopy(matrix, self._store.workers)
+            rough = RoughCopy(matrix, self.cap, self._store.workers)
             yield from rough.build()
         except (InputError, np.linalg.LinAlgError):  # from weights that are not numbers
             return

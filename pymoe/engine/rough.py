@@ -1,4 +1,4 @@
-"""A two-bit copy of the output matrix, from which drafts guess. It reads a third of a 6-bit matrix's bytes.
+"""A two-bit copy of the output matrix, from which tokens are guessed. It reads a third of a 6-bit matrix's bytes.
 
 With columns scaled to one spread, a state splits into a part along the matrix's main directions, which a narrow side
 matrix scores almost exactly, and a rest, which the copy scores. The best few rows are then scored exactly.
@@ -27,7 +27,7 @@ from pymoe.system import reserve
 
 #: Rows are ranked by their estimate plus this many standard deviations of their own error.
 _MARGIN = 1
-_SIDE_COLUMNS, _DIRECTIONS, _CANDIDATES = 32, 30, 32
+_SIDE_COLUMNS, _DIRECTIONS, _CANDIDATES = 32, 30, 64
 #: A task takes about 2 ms.
 _SAMPLE_ROWS, _TASK_ROWS = 2048, 256
 _PAIRS, _BYTES = format_named("TQ2_0"), format_named("Q8_0")
@@ -36,7 +36,7 @@ _PAIRS, _BYTES = format_named("TQ2_0"), format_named("Q8_0")
 class RoughCopy:
     """One thread uses it at a time."""
 
-    def __init__(self, matrix: Matrix, workers: Workers) -> None:
+    def __init__(self, matrix: Matrix, cap: float, workers: Workers) -> None:
         self._matrix, self._store = replace(matrix, scales=None), Store(workers)
         self._scale = np.float32(1 if matrix.scales is None else matrix.scales[0])
         sample = dequantize(matrix.slices[0][:: max(matrix.rows // _SAMPLE_ROWS, 1)], matrix.format)
@@ -60,7 +60,7 @@ class RoughCopy:
             )
         self._estimate = Product(scores, self._store, capacity=1)
         self._candidates = np.zeros((1, _CANDIDATES, matrix.slices[0].shape[1]), np.uint8)
-        self._rescore = Product.of(Matrix("candidates", matrix.format, self._candidates), self._store, capacity=1)
+        self._rescore = Product.of(Matrix("candidates", matrix.format, self._candidates), self._store, cap, capacity=1)
 
     def build(self) -> Iterator[None]:
         """Yields after each task for every thread."""
@@ -69,8 +69,8 @@ class RoughCopy:
             self._encode(start, min(start + rows, self._matrix.rows), crew)
             yield
 
-    def best(self, state: np.ndarray, vocabulary: int) -> int:
-        """The likeliest of the first `vocabulary` tokens for a state [1, width], if the copy ranks it high enough."""
+    def logits(self, state: np.ndarray, vocabulary: int | None = None) -> np.ndarray:
+        """For a state [1, width]: logits for the few tokens that the copy ranks best, minus infinity for others."""
         state = state * self._scale
         # Not `@`, which may wake another library's threads.
         along = np.einsum("kc,c", self._directions, scaled := state[0] * self._spread)
@@ -79,10 +79,12 @@ class RoughCopy:
         inputs[0, : len(rest)], inputs[0, self._padded : -2] = rest, along * self._strengths
         # The format's levels are -1 to 2, and the copy's half a step lower.
         inputs[0, -2:] = -rest.sum() / 2, _MARGIN * np.sqrt(np.square(rest).sum())
-        if not (ids := [id for id, _ in leaders(self._estimate(inputs)[0, :vocabulary], _CANDIDATES)]):
-            return 0  # the state is not numbers
+        logits = self._estimate(inputs)[0, :vocabulary]
+        ids = [id for id, _ in leaders(logits, _CANDIDATES)]
         self._candidates[0, : len(ids)] = self._matrix.slices[0][ids]
-        return ids[self._rescore(state)[0, : len(ids)].argmax()]
+        logits.fill(-np.inf)
+        logits[ids] = self._rescore(state)[0, : len(ids)]
+        return logits
 
     @np.errstate(all="ignore")
     def _encode(self, start: int, stop: int, crew: Crew) -> None:

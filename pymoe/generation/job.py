@@ -145,6 +145,11 @@ class Job:
         self.logprobs += logprobs
         self._emit("length" if self.sampled == self._most else None, token, None, logprobs)
 
+    def rehearsal(self) -> Callable[[np.ndarray], int | None]:
+        """Guesses the next tokens, each from a row of logits, and changes nothing. None is a token that ends it."""
+        draw, tokenizer = self._sampler.rehearsal(), self._tokenizer
+        return lambda logits: None if (token := draw(logits[: len(tokenizer)])) in tokenizer.stop_ids else token
+
     def result(self) -> Any:
         """A `Reply` to a conversation, or else a `Completion`."""
         read, written = len(self.prompt) - self.reuse.cached, max(self.sampled - 1, 0)

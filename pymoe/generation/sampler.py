@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import random
 from bisect import bisect_right
@@ -153,6 +154,17 @@ class Sampler:
                     self._repeats.add(token)
                 return token
             scores = np.where(np.arange(scores.size) == token, np.float32(-np.inf), scores)
+
+    def rehearsal(self) -> Callable[[np.ndarray], int]:
+        """Draws as the next calls of `sample` will, but for a grammar and newer penalties. Nothing changes here."""
+        other = copy.copy(self)
+        other._random = copy.copy(self._random)
+
+        def draw(logits: np.ndarray) -> int:
+            best = float((scores := self._adjusted(logits, None))[token := int(scores.argmax())])
+            return other._draw(scores, best) if self.sampling.temperature > 0 and math.isfinite(best) else token
+
+        return draw
 
     def _adjusted(self, logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         if allowed is None and not self._penalises and not self._repeats and not self._bias.size:

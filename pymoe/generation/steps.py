@@ -90,7 +90,7 @@ class Steps:
     def _evaluate(self, batch: Batch) -> None:
         start = time.perf_counter()
         try:
-            logits, states = self._run(batch)
+            batch, logits, states = self._run(batch)
         except Exception as error:
             if isinstance(error, MemoryError):
                 self._reuse.cache.clear()
@@ -100,7 +100,7 @@ class Steps:
             for member in batch if len(batch) > 1 else ():
                 self._evaluate([member])
             return
-        row, were_decoding = 0, [job.is_decoding for job, _ in batch]
+        row, generated, were_decoding = 0, self.totals.generated_tokens, [job.is_decoding for job, _ in batch]
         with interrupts.Held(firm=True):  # the contexts have advanced, so every job must follow
             for (job, piece), own in zip(batch, states, strict=True):
                 try:
@@ -110,7 +110,7 @@ class Steps:
                 row += piece.wanted
         seconds = time.perf_counter() - start
         if all(were_decoding):
-            self._speculation.costs.record(row, seconds)
+            self._speculation.record(row, self.totals.generated_tokens - generated, seconds)
         self.totals.steps += 1
         self.totals.seconds += seconds
         for (job, _), was_decoding in zip(batch, were_decoding, strict=True):
@@ -119,13 +119,15 @@ class Steps:
             else:
                 job.prompt_seconds += seconds
 
-    def _run(self, batch: Batch) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
-        """The wanted logits, and each piece's final states if a drafter has a use for them."""
-        pieces, taps = [piece for _, piece in batch], batch[0][0].taps
+    def _run(self, batch: Batch) -> tuple[Batch, np.ndarray, Sequence[np.ndarray | None]]:
+        """The batch as it ran, its wanted logits, and each piece's final states if a drafter has a use for them."""
+        pieces, first, taps = [piece for _, piece in batch], batch[0][0], batch[0][0].taps
+        if len(batch) == 1 and first.is_decoding and (ahead := self._speculation.run_ahead(first, pieces[0])):
+            return [(first, ahead[0])], ahead[1], [None]
         if not any(drafter.reads_states for job, _ in batch for drafter in job.drafters):
-            return self._runner.step(pieces, taps), [None] * len(batch)
+            return batch, self._runner.step(pieces, taps), [None] * len(batch)
         whole = [any(drafter.reads_prompt for drafter in job.drafters) for job, _ in batch]
-        return self._runner.step_for_drafts(pieces, taps, whole)
+        return batch, *self._runner.step_for_drafts(pieces, taps, whole)
 
     def _record(self, job: Job, piece: Piece, logits: np.ndarray, row: int, states: np.ndarray | None) -> None:
         before = job.sampled

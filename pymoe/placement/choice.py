@@ -121,7 +121,7 @@ class Placement:
         if is_now := is_asked or bool(own):
             packer.copy_all()
         elif growth:
-            chores = chain(chores or (), _while_it_fits(packer))
+            chores = chain(_while_it_fits(packer), chores or ())
 
         names = {m.name for m in footprint.multiplied if m not in own and not (is_now and m in growth)}
         tensors = [tensor for file in footprint.files for tensor in file.tensors.values() if tensor.name in names]

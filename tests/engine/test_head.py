@@ -1,4 +1,6 @@
-"""The rough copy of the output matrix guesses well for drafts, and decides no token."""
+"""The rough copy of the output matrix guesses well, and decides no token."""
+
+from itertools import count
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from pymoe.engine import head as heads
 from pymoe.engine.store import Store
 from pymoe.engine.threads import workers
 from pymoe.files.formats import format_named
+from pymoe.generation.drafts.ahead import RunAhead
+from pymoe.generation.drafts.lengths import StepCosts
 from pymoe.graph.matrix import Matrix
 from pymoe.kernels.quantize import quantize
 
@@ -42,6 +46,56 @@ def test_no_token_depends_on_the_rough_copy(options, monkeypatch):
         each._engine().store.wait_until_loaded()
     rough, asked = model._engine().runner.head.rough, []
     assert rough and not exact._engine().runner.head.rough
-    monkeypatch.setattr(rough, "best", lambda state, vocabulary: asked.append(state) or 7)
+    monkeypatch.setattr(rough, "logits", lambda state, vocabulary: asked.append(state) or np.arange(7.0))
     wanted = exact.generate([31, 32], 40, seed=2, ignore_eos=True, draft="off", **options)
     assert model.generate([31, 32], 40, seed=2, ignore_eos=True, **options) == wanted and asked
+
+
+def running_ahead(case, monkeypatch):
+    """Whatever that gains, and with no other drafts."""
+    monkeypatch.setattr(RunAhead, "record_run", lambda *_: None)
+    monkeypatch.setattr(StepCosts, "best_lengths", lambda _, offers, room: (1, [0] * len(offers)))
+    model = pymoe.load(model_path(case), threads=1)
+    model.engine.store.wait_until_loaded()
+    return model
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 0, "min_p": 0.2, "repeat_penalty": 1.05}])
+@pytest.mark.parametrize("case", ["qwen3moe", "gemma4-moe", "deepseek4"])
+def test_running_ahead_foresees_the_samplers_draws(case, options, monkeypatch):
+    model, options = running_ahead(case, monkeypatch), options | {"seed": 1, "logprobs": 2, "ignore_eos": True}
+    ahead, plain = (model.generate([31, 32], 30, draft=mode, **options) for mode in ("auto", "off"))
+    assert (ahead, ahead.logprobs) == (plain, plain.logprobs) and not plain.timings.drafted_tokens
+    assert ahead.timings.accepted_tokens >= 0.8 * ahead.timings.drafted_tokens > 12
+
+
+@pytest.mark.parametrize("case", ["qwen3moe", "gemma4-moe", "deepseek4"])
+def test_misses_and_failures_in_running_ahead_are_taken_back(case, monkeypatch):
+    """The reply crosses into another page of the cache."""
+    model, calls = running_ahead(case, monkeypatch), count()
+    logits = (rough := model.engine.runner.head.rough).logits
+
+    def unreliable(state):
+        if (call := next(calls)) == 20:
+            raise KeyboardInterrupt
+        return np.roll(logits(state), call % 4 == 0)
+
+    monkeypatch.setattr(rough, "logits", unreliable)
+    options = {"max_tokens": 30, "seed": 1, "logprobs": 2, "ignore_eos": True, "return_routed_experts": True}
+    (stream,), plain = model.submit([range(30, 275)], **options), model.generate(range(30, 275), draft="off", **options)
+    with pytest.raises(KeyboardInterrupt):
+        list(stream)
+    ahead = stream.result()
+    np.testing.assert_equal([ahead.logprobs, ahead.experts], [plain.logprobs, plain.experts])
+    assert 0 < ahead.timings.accepted_tokens < ahead.timings.drafted_tokens
+
+
+@pytest.mark.parametrize(("cost", "least", "most"), [(0.9, 0.9, 1), (1.25, 0, 0.03)])
+def test_running_ahead_lasts_only_where_it_gains(cost, least, most):
+    (model := pymoe.load(model_path("qwen3moe"), threads=1)).engine.store.wait_until_loaded()
+    ahead, steps = RunAhead(model.engine.runner), [0, 0]
+    while sum(steps) < 2000:
+        is_due = ahead.is_due
+        steps[is_due] += 4 if is_due else 1
+        _ = ahead.record_run(4, 4 * cost) if is_due else ahead.record_plain(1)
+    assert least < steps[True] / sum(steps) < most

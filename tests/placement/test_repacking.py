@@ -73,7 +73,9 @@ def test_a_model_runs_alike_at_every_stage_of_packing(files, monkeypatch):
     monkeypatch.setattr(copies, "_TASK_BYTES", 20_000)
     monkeypatch.setattr(choice, "Background", lambda store, mapped, work: chores.append(work))
     chores, path = [], files["qwen3moe"]
-    sessions = [(model := pymoe.load(path, threads=1, repack=repack)).session() for repack in (False, "auto")]
+    sessions = [
+        (model := pymoe.load(path, threads=1, repack=repack, draft="off")).session() for repack in (False, "auto")
+    ]
     counts = set()
     for token, _ in enumerate(chores[1]):
         counts.add(len(held(model)))

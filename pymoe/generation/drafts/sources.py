@@ -13,6 +13,7 @@ from pymoe.engine.store import Weights
 from pymoe.errors import InputError, ModelError
 from pymoe.files.metadata import Metadata
 from pymoe.files.model_file import ModelFile
+from pymoe.generation.drafts.ahead import can_run_ahead
 from pymoe.generation.drafts.drafter import Drafter
 from pymoe.generation.drafts.networks import AssistantDrafter, HeadDrafter, ModelDrafter, Network
 from pymoe.generation.drafts.repeats import RepeatDrafter
@@ -52,8 +53,10 @@ class DraftSources:
         self.mode = self._checked(mode)
 
     def prepare_guesses(self) -> Iterator[None] | None:
-        """Work for the background that makes a network's guesses cheaper, if replies use one unasked."""
+        """Work for the background that makes guesses cheaper, if replies make them unasked."""
         heads = dict.fromkeys(self._heads if self.mode in ("auto", "head") else ())
+        if self.mode == "auto" and not self._network and can_run_ahead(self._engine.runner):
+            heads[self._engine.runner.head] = None
         return (step for head in heads for step in head.prepare_guesses()) if heads else None
 
     def drafters(self, mode: str | None) -> list[Drafter]:
