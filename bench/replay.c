@@ -16,12 +16,6 @@ struct pm_pool {
     float *log;
 };
 
-int64_t pm_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static float lap(int64_t *since) {
     const int64_t before = *since;
     return (float)((*since = pm_nanoseconds()) - before);

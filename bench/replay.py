@@ -47,7 +47,7 @@ class Stage(NamedTuple):
 
 
 def compile_replay() -> ctypes.CDLL:
-    sources = [ROOT / "bench/replay.c", ROOT / "csrc/run.c", *sorted(ROOT.glob("csrc/ops/*.c"))]
+    sources = [ROOT / "bench/replay.c", ROOT / "csrc/run.c", ROOT / "csrc/system.c", *ROOT.glob("csrc/ops/*.c")]
     flags = ["-std=c11", "-O2", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", f"-I{ROOT / 'csrc'}"]
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "replay.so")
@@ -64,7 +64,7 @@ class Decoder:
     """Takes one-token steps at a fixed depth, for real or with their items timed."""
 
     def __init__(self, model: pymoe.Model, depth: int, library: ctypes.CDLL) -> None:
-        self.runner, self._library = model._engine().runner, library
+        self.runner, self._library = model.engine.runner, library
         self._random, self._log = np.random.default_rng(0), np.ones(LOG_NUMBERS, np.float32)
         self._context = self.runner.context(model.schedule)
         self.runner.evaluate(self._context, self._ids(depth))

@@ -23,27 +23,41 @@ static bool has_scalar(void) { return true; }
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-/* The compiler's checks also ask whether the system saves the registers. */
-static bool has_avx2(void) {
+typedef struct {
     unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
-           (c & bit_F16C);
+} registers;
+
+static registers ask_cpu(unsigned leaf, unsigned subleaf) {
+    registers r = {0};
+    __get_cpuid_count(leaf, subleaf, &r.a, &r.b, &r.c, &r.d);
+    return r;
 }
 
-static bool has_avx2_vnni(void) {
-    unsigned a, b, c, d;
-    return has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1u << 4);
+static bool has_all(unsigned found, unsigned wanted) { return (found & wanted) == wanted; }
+
+/* Whether the system saves those kinds of register when it switches threads. */
+enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
+static bool system_saves(unsigned kinds) {
+    unsigned low = 0, high;
+    if (ask_cpu(1, 0).c & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return has_all(low, kinds);
 }
+
+static bool has_avx2(void) {
+    return system_saves(SAVES_YMM) && has_all(ask_cpu(1, 0).c, bit_FMA | bit_F16C) && ask_cpu(7, 0).b & bit_AVX2;
+}
+
+static bool has_avx2_vnni(void) { return has_avx2() && ask_cpu(7, 1).a & 1u << 4; }
 
 static bool has_avx512(void) {
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return has_avx2() && system_saves(SAVES_ZMM) &&
+           has_all(ask_cpu(7, 0).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | (unsigned)bit_AVX512VL);
 }
 
-static bool has_avx512_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+static bool has_avx512_vnni(void) { return has_avx512() && ask_cpu(7, 0).c & bit_AVX512VNNI; }
 
 /* Since Ice Lake and Zen 4. Only the grid formats gain by it. */
-static bool has_vbmi(void) { return __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni"); }
+static bool has_vbmi(void) { return has_all(ask_cpu(7, 0).c, bit_AVX512VBMI | bit_GFNI); }
 void pm_install_grid_formats_avx512_vbmi(pm_format *);
 
 #elif defined(__aarch64__)

@@ -17,6 +17,12 @@ typedef struct {
     pm_space space;
 } pm_value;
 
+/* A LoRA adapter's change to one matrix: the product of b [rows][rank] and a [rank][columns]. A rank of 0 is none. */
+typedef struct {
+    const float *a, *b;
+    int64_t rank;
+} pm_factors;
+
 /* One or more matrices of one shape: a layer's experts, or one for each head. */
 typedef struct {
     const uint8_t *const *slices; /* [homes][count]; Python may change them between runs; NULL means "not here" */
@@ -26,6 +32,8 @@ typedef struct {
     int format, count, rows, columns;
     /* 1, or the number of NUMA nodes. Node n holds every slice's panels from `panels * n / homes` on. */
     int homes;
+    const pm_factors *adapters; /* [adapters][count] or NULL */
+    int rank;                   /* the largest among them */
 } pm_matrix;
 
 /* Operands are named in each op's file under ops/. */
@@ -37,6 +45,7 @@ typedef enum pm_op_kind {
     PM_MULTIPLY,
     PM_SCALE,
     PM_APPLY,
+    PM_CLAMP,
     PM_JOIN,
     PM_QUANTIZE,
     PM_ANGLES,
@@ -61,7 +70,8 @@ typedef enum pm_op_kind {
 } pm_op_kind;
 
 typedef struct {
-    int boundary; /* the token that no n-gram reaches past */
+    int boundary;     /* the token that no n-gram reaches past */
+    bool by_position; /* the row is the token's position, and not its id */
 } pm_embed_options;
 typedef struct {
     int width;
@@ -72,7 +82,11 @@ typedef struct {
 } pm_balance_options;
 typedef struct {
     float divisor, epsilon;
+    bool centres; /* subtracts the mean first, as a LayerNorm does */
 } pm_norm_options;
+typedef struct {
+    float low, high;
+} pm_clamp_options;
 typedef struct {
     int first_width;
 } pm_join_options;
@@ -121,6 +135,7 @@ typedef struct {
     int picks, run;             /* how many an index names, or 0; and the entries that a pick or a pool takes in */
     int raters;
     int own_run; /* 1 if a token reads its own run unpicked even when that is whole */
+    bool both_ways; /* a token sees later ones too, up to its sequence's horizon */
     float scale;
 } pm_cache_options;
 
@@ -147,6 +162,7 @@ typedef struct {
         pm_norm_options norm;
         pm_join_options join;
         pm_apply_options apply;
+        pm_clamp_options clamp;
         pm_rope_options rope;
         pm_temperature_options temperature;
         pm_matmul_options matmul;
@@ -174,6 +190,11 @@ typedef struct {
     const float *expert_gains; /* [experts] or NULL: a factor on each expert's final weight */
 } pm_policy;
 
+/* An image's tokens, where RoPE turns them by their row and column. Later tokens go on from the longer side. */
+typedef struct {
+    int32_t start, rows, columns;
+} pm_grid;
+
 typedef struct {
     const pm_policy *policies; /* [layers] */
     uint8_t *const *pages;     /* [entry / PM_SPAN][page_groups] */
@@ -184,6 +205,10 @@ typedef struct {
      * in its journal. The next step first feeds it the `replayed` entries that were kept. */
     int replayed, tentative;
     int32_t start, earlier[PM_EARLIER]; /* its first position in the step, and the ids before that, latest first */
+    int adapter;                        /* from 1 on, or 0 for none */
+    int horizon;                        /* the end of its tokens in the step if they see each other, or else 0 */
+    int grid_count;
+    const pm_grid *grids; /* in order */
 } pm_sequence;
 
 /* A sequence's tokens are adjacent, at consecutive positions. */

@@ -1,12 +1,7 @@
-#define _POSIX_C_SOURCE 200809L
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "dealing.h"
 #include "simd/cpu.h"
@@ -14,8 +9,7 @@
 enum {
     SPIN_NS = 50000,    /* longer than a row chain or an uneven last item */
     AWAKE_NS = 2000000, /* longer than Python's work between two steps */
-    STACK_BYTES = 1 << 20,
-    APART = 128, /* lines are fetched in pairs */
+    APART = 128,        /* lines are fetched in pairs */
 };
 
 /* The word that announces a stage: its number in the high half, and its items in the low. No items end the job. */
@@ -36,7 +30,8 @@ typedef struct {
     _Atomic uint64_t team_finished;
     _Alignas(APART) pm_place place;
     pm_pool *pool;
-    pthread_t id;
+    pm_task task;
+    pm_thread id;
 } member;
 
 struct pm_pool {
@@ -47,23 +42,14 @@ struct pm_pool {
     pm_job job;
     int threads, started;
     int64_t spin_ns;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    pm_bed *bed;
+    void *memory; /* the allocation that this lies in */
     member members[];
 };
 
-int64_t pm_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static void announce(pm_pool *pool, uint64_t last, int items) {
     atomic_store(&pool->stage, last - (uint64_t)items_of(last) + NEXT_STAGE + (uint64_t)items);
-    if (atomic_load(&pool->sleepers) == 0) return;
-    pthread_mutex_lock(&pool->lock);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->lock);
+    if (atomic_load(&pool->sleepers)) pm_wake_all(pool->bed);
 }
 
 static bool has_news(pm_pool *pool, uint64_t seen) { return atomic_load(&pool->stage) != seen; }
@@ -71,7 +57,7 @@ static bool has_news(pm_pool *pool, uint64_t seen) { return atomic_load(&pool->s
 static bool watch_for_news(pm_pool *pool, uint64_t seen, int64_t nanoseconds) {
     if (has_news(pool, seen)) return true;
     for (int64_t start = pm_nanoseconds(), waited = 0; waited < nanoseconds; waited = pm_nanoseconds() - start) {
-        if (waited >= pool->spin_ns) sched_yield();
+        if (waited >= pool->spin_ns) pm_yield();
         for (int turn = 0; turn < 16; turn++, cpu_relax())
             if (has_news(pool, seen)) return true;
     }
@@ -80,11 +66,9 @@ static bool watch_for_news(pm_pool *pool, uint64_t seen, int64_t nanoseconds) {
 
 static void await_news(pm_pool *pool, uint64_t seen) {
     if (watch_for_news(pool, seen, AWAKE_NS)) return;
-    pthread_mutex_lock(&pool->lock);
     atomic_fetch_add(&pool->sleepers, 1);
-    while (!has_news(pool, seen)) pthread_cond_wait(&pool->wake, &pool->lock);
+    pm_sleep_while(pool->bed, &pool->stage, seen);
     atomic_fetch_sub(&pool->sleepers, 1);
-    pthread_mutex_unlock(&pool->lock);
 }
 
 static void start_stage(pm_pool *pool, int thread, uint64_t last) {
@@ -143,13 +127,12 @@ static void take_part(pm_pool *pool, int thread, uint64_t stage) {
     }
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     member *self = argument;
     pm_pool *pool = self->pool;
     set_float_mode(KERNEL_FLOAT_MODE);
     for (uint64_t stage; stage = atomic_load(&pool->stage), !atomic_load(&pool->closing); await_news(pool, stage))
         if (items_of(stage)) take_part(pool, (int)(self - pool->members), stage);
-    return NULL;
 }
 
 void pm_pool_run(pm_pool *pool, pm_job job) {
@@ -163,37 +146,28 @@ void pm_pool_run(pm_pool *pool, pm_job job) {
 }
 
 pm_pool *pm_pool_create(int threads, int cores, int nodes) {
-    pm_pool *pool = aligned_alloc(APART, sizeof(pm_pool) + (size_t)threads * sizeof(member));
-    if (!pool) return NULL;
-    *pool = (pm_pool){.threads = threads, .started = 1, .spin_ns = threads <= cores ? SPIN_NS : 0};
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
-    for (int t = 0; t < threads; t++) pool->members[t] = (member){.place = pm_place_of(t, threads, nodes), .pool = pool};
-
-    /* Signals are for the program's own threads. Faults stay deliverable, since blocking those is undefined. */
-    sigset_t blocked, before;
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV), sigdelset(&blocked, SIGBUS), sigdelset(&blocked, SIGFPE), sigdelset(&blocked, SIGILL);
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    for (member *m = pool->members + 1; pool->started < threads && !pthread_create(&m->id, &attributes, serve, m); m++)
+    char *memory = malloc(APART + sizeof(pm_pool) + (size_t)threads * sizeof(member));
+    pm_bed *bed = memory ? pm_bed_create() : NULL;
+    if (!bed) return free(memory), NULL;
+    pm_pool *pool = (pm_pool *)(memory + -(uintptr_t)memory % APART);
+    *pool = (pm_pool){
+        .threads = threads, .started = 1, .spin_ns = threads <= cores ? SPIN_NS : 0, .bed = bed, .memory = memory};
+    for (int t = 0; t < threads; t++)
+        pool->members[t] =
+            (member){.place = pm_place_of(t, threads, nodes), .pool = pool, .task = {serve, pool->members + t}};
+    for (member *m = pool->members + 1; pool->started < threads && pm_thread_start(&m->id, &m->task); m++)
         pool->started++;
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (pool->started == threads) return pool;
     pm_pool_destroy(pool);
     return NULL;
 }
 
-uintptr_t pm_pool_handle(const pm_pool *pool, int thread) { return (uintptr_t)pool->members[thread].id; }
+pm_thread pm_pool_handle(const pm_pool *pool, int thread) { return pool->members[thread].id; }
 
 void pm_pool_destroy(pm_pool *pool) {
     atomic_store(&pool->closing, true);
     announce(pool, atomic_load(&pool->stage), 0);
-    for (int t = 1; t < pool->started; t++) pthread_join(pool->members[t].id, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->lock);
-    free(pool);
+    for (int t = 1; t < pool->started; t++) pm_thread_join(pool->members[t].id);
+    pm_bed_destroy(pool->bed);
+    free(pool->memory);
 }

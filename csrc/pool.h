@@ -5,8 +5,7 @@
  * Each thread works out its own items from that, as dealing.h says. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "system.h"
 
 enum {
     PM_NO_ITEM = -1,
@@ -29,10 +28,8 @@ typedef struct pm_pool pm_pool;
 pm_pool *pm_pool_create(int threads, int cores, int nodes);
 void pm_pool_destroy(pm_pool *pool);
 
-/* The pthread that works as `thread`, from 1 on, so that the caller can choose where it runs. */
-uintptr_t pm_pool_handle(const pm_pool *pool, int thread);
+/* The system's thread that works as `thread`, from 1 on, so that the caller can choose where it runs. */
+pm_thread pm_pool_handle(const pm_pool *pool, int thread);
 
 /* One job at a time. The caller works too, as thread 0. */
 void pm_pool_run(pm_pool *pool, pm_job job);
-
-int64_t pm_nanoseconds(void);

@@ -14,6 +14,7 @@ static const pm_op_class *const classes[] = {
     [PM_MULTIPLY] = &pm_multiply,
     [PM_SCALE] = &pm_scale,
     [PM_APPLY] = &pm_apply,
+    [PM_CLAMP] = &pm_clamp,
     [PM_JOIN] = &pm_join,
     [PM_QUANTIZE] = &pm_quantize,
     [PM_ANGLES] = &pm_angles,

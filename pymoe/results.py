@@ -121,6 +121,8 @@ class Completion:
     logprobs: list[Logprob] = field(default_factory=list, compare=False, repr=False)
     #: With `return_routed_experts`: by layer, int32 [prompt's tokens and `tokens`, k], as a trace's.
     experts: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
+    #: With `response_format`: an instance of that class, or the JSON's value. None if the answer is not whole.
+    parsed: Any = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,7 @@ class Reply:
     stop: str | None = field(default=None, compare=False, repr=False)
     logprobs: list[Logprob] = field(default_factory=list, compare=False, repr=False)
     experts: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
+    parsed: Any = field(default=None, compare=False, repr=False)
 
     @property
     def message(self) -> dict[str, Any]:

@@ -63,10 +63,11 @@ class Session(Sealed):
         context: Context,
         stretches: Stretches,
         schedule: Schedule,
+        adapter: str,
         ctx_size: int,
     ) -> None:
         self._generator, self._state, self._ctx_size = generator, _State(context, [], stretches), ctx_size
-        self._schedule, self._in_use = schedule, Guard()
+        self._schedule, self._adapter, self._in_use = schedule, adapter, Guard()
 
     def __len__(self) -> int:
         return len(self._state.context) + len(self._state.owed)
@@ -112,8 +113,8 @@ class Session(Sealed):
             context, owed, stretches, earlier = self._state
             schedule, last = self._schedule_for(expert_layers), stretches[-1]
             is_same = last.schedule is schedule and last.start <= length and not last.patches and not last.replay
-            if not (is_same and add is None and replace is None and replay is None):
-                steering = Steering(runner.graph, schedule, None, add, replace, replay)
+            if not (is_same and last.adapter == self._adapter and add is None and replace is None and replay is None):
+                steering = Steering(runner.graph, schedule, None, add, replace, replay, self._adapter)
                 stretches = steering.stretches(tokens, stretches, length)
             wants_checkpoint = len(tokens) > 1 or len(context) - len(earlier[-1] if earlier else ()) >= _APART
             # A step is all or nothing. Several run on a fork, which then takes the session's place.
@@ -132,9 +133,9 @@ class Session(Sealed):
         **options: Any,
     ) -> Completion:
         """As `Model.generate`, after the session's tokens. The prompt and the tokens generated join them."""
-        options = without(options, "n", "score_from") | {"max_tokens": max_tokens}
+        options = without(options, "n", "score_from", "lora") | {"max_tokens": max_tokens}
         generator, request = self._generator(), Request.of(options, is_chat=False)
-        steering = generator.steering(request, self._schedule_for(expert_layers))
+        steering = generator.steering(request, self._schedule_for(expert_layers), self._adapter)
         with self._lock():
             new = generator.ids(prompt, self.ctx_size, continues=bool(len(self)))
             ids, stretches = self.tokens + new, steering.stretches(new, self._state.stretches, len(self))
@@ -150,7 +151,7 @@ class Session(Sealed):
         """A session that goes its own way from here. The two share memory for as long as they can."""
         with self._lock():
             state = self._state._replace(context=self._state.context.fork())
-            other = Session(self._generator, state.context, state.stretches, self._schedule, self.ctx_size)
+            other = Session(self._generator, state.context, state.stretches, self._schedule, self._adapter, self.ctx_size)
             other._state = state
         return other
 
@@ -161,7 +162,7 @@ class Session(Sealed):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the model's and the tokens, which are evaluated again with the next ones."""
-        return _unpickled, (self._generator, self.tokens, self._state.stretches, self._schedule, self.ctx_size)
+        return _unpickled, (self._generator, self.tokens, self._state.stretches, self._schedule, self._adapter, self.ctx_size)
 
     def rewind(self, length: int) -> None:
         """Keep the first `length` tokens. What a cache has forgotten is evaluated again with the next tokens."""
@@ -186,7 +187,7 @@ class Session(Sealed):
             if owed or (context.state and context.reach.tentative):  # a plain step settles both
                 context, owed, *_ = self._state.rewound(len(self) - 1)
                 engine.runner.evaluate(engine.runner.steer(context, stretches), owed + self.tokens[-1:], wanted=0)
-            write_session(path, engine, context, stretches, self._schedule)
+            write_session(path, engine, (context, stretches, self._schedule, self._adapter))
 
     def _schedule_for(self, expert_layers: ExpertLayers | None) -> Schedule:
         return self._schedule if expert_layers is None else self._generator().engine.rules.make(expert_layers)
@@ -198,9 +199,9 @@ class Session(Sealed):
 
 
 def _unpickled(
-    generator: Callable[[], Generator], tokens: list[int], stretches: Stretches, schedule: Schedule, ctx_size: int
+    generator: Callable[[], Generator], tokens: list[int], stretches: Stretches, schedule: Schedule, adapter: str, ctx_size: int
 ) -> Session:
-    session = Session(generator, generator().engine.runner.context(schedule), stretches, schedule, ctx_size)
+    session = Session(generator, generator().engine.runner.context(schedule), stretches, schedule, adapter, ctx_size)
     session._state = session._state._replace(owed=tokens)
     return session
 

@@ -4,7 +4,6 @@
 #include "kernels/rows.h"
 #include "simd/simd.h"
 
-
 /* 2^whole * 2^fraction for |fraction| <= 1/2. The series stops at `degree`: 6 is good to 2e-7, 4 to 6e-5. */
 INLINE vf scaled_power(vi whole, vf fraction, int degree) {
     static const float terms[] = {1.0f,           0.693147181f,   0.240226507f,   0.0555041087f,
@@ -33,6 +32,16 @@ INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exponential(-x)); }
 INLINE vf silu(vf x) { return x / (1.0f + exponential(-x)); }
 INLINE vf hyperbolic_tangent(vf x) { return 1.0f - 2.0f / (1.0f + exponential(x + x)); }
 INLINE vf gelu(vf x) { return x / (1.0f + exponential(x * fused(x * x, splat(-0.0713548163f), splat(-1.59576912f)))); }
+
+/* x times the normal distribution's share below x. Its tail is Abramowitz and Stegun's 26.2.17, good to 1e-7. */
+INLINE vf exact_gelu(vf x) {
+    static const float terms[] = {0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f};
+    const vf size = (vf)magnitude_bits(x), t = 1.0f / fused(size, splat(0.2316419f), splat(1));
+    vf series = splat(terms[4]);
+    UNROLLED for (int i = 3; i >= 0; i--) series = fused(series, t, splat(terms[i]));
+    const vf density = decay_exp2(x * x * (-LOG2_E / 2), 6) * 0.398942280f;
+    return fused(-size, series * t * density, larger((vf){0}, x));
+}
 
 /* ln(1 + e^x) = max(x, 0) + 2 atanh(z), with z = t / (2 + t) <= 1/3 and t = e^-|x|. */
 INLINE vf softplus(vf x) {

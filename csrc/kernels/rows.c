@@ -64,6 +64,15 @@ static float sum(const float *x, int count) {
     return sum_lanes(total);
 }
 
+static void centre(const float *x, float *out, int count) {
+    const float mean = sum(x, count) / (float)count;
+    ALONG(count, PUT(out, GET(x) - mean));
+}
+
+static void clamp(const float *x, float low, float high, float *out, int count) {
+    ALONG(count, PUT(out, larger(splat(low), smaller(splat(high), GET(x)))));
+}
+
 static void normalize(const float *x, const float *weight, float *out, int count, float divisor, float epsilon) {
     vf squares = {0}, other = {0}; /* two sums in turn, to halve the chain of waits */
     ALONG(count, const vf next = fused(GET(x), GET(x), other); other = squares; squares = next);
@@ -76,6 +85,7 @@ static void apply(pm_function function, const float *x, float *out, int count) {
     switch (function) {
     case PM_SILU: ALONG(count, PUT(out, silu(GET(x)))); break;
     case PM_GELU: ALONG(count, PUT(out, gelu(GET(x)))); break;
+    case PM_EXACT_GELU: ALONG(count, PUT(out, exact_gelu(GET(x)))); break;
     case PM_SIGMOID: ALONG(count, PUT(out, sigmoid(GET(x)))); break;
     case PM_SOFTPLUS: ALONG(count, PUT(out, softplus(GET(x)))); break;
     case PM_EXP: ALONG(count, PUT(out, exponential(GET(x)))); break;
@@ -132,6 +142,8 @@ INLINE vf join(const pm_gating *how, vf gate, vf up) {
     case PM_SOFT_GLU: return softly_within(gate, 4) * sigmoid(gate) * softly_within(up, limit);
     case PM_GEGLU: return gelu(gate) * up;
     case PM_SHIFTED_GLU: return smaller(most, gate) * sigmoid(smaller(most, gate) * 1.702f) * (clamped + 1.0f);
+    case PM_GELU_ALONE: return gelu(up);
+    case PM_EXACT_GELU_ALONE: return exact_gelu(up);
     default: return larger((vf){0}, up) * larger((vf){0}, up);
     }
 }
@@ -153,6 +165,6 @@ static void gate_sums(const pm_gating *work, void *const *targets, int row) {
 }
 
 void PER_ISA(pm_install_rows)(pm_row_kernels *kernels) {
-    *kernels = (pm_row_kernels){quantize, normalize, add,        multiply, scale,    sum,
-                                apply,    rotate,    write_sums, add_sums, gate_sums};
+    *kernels = (pm_row_kernels){quantize, normalize, add,    multiply,   scale,    sum,      centre,
+                                clamp,    apply,     rotate, write_sums, add_sums, gate_sums};
 }

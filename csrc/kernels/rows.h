@@ -8,8 +8,8 @@
 
 #define LOG2_E 1.44269504f
 
-/* The root is of the magnitude, and keeps the sign. */
-typedef enum { PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP, PM_ROOT } pm_function;
+/* PM_GELU is the approximation by tanh. The root is of the magnitude, and keeps the sign. */
+typedef enum { PM_SILU, PM_GELU, PM_EXACT_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP, PM_ROOT } pm_function;
 
 /* How an expert joins its gate g and its up projection u, given a limit c, which is 0 for none. */
 typedef enum {
@@ -18,7 +18,10 @@ typedef enum {
     PM_SOFT_GLU,     /* 4 tanh(g / 4) sigmoid(g) * c tanh(u / c) */
     PM_GEGLU,        /* gelu(g) * u */
     PM_SHIFTED_GLU,  /* g' * sigmoid(1.702 g') * (clamp(u, c) + 1), with g' = min(g, c) */
-    PM_SQUARED_RELU, /* max(u, 0)^2, with no gate */
+    /* These have no gate. */
+    PM_SQUARED_RELU, /* max(u, 0)^2 */
+    PM_GELU_ALONE,
+    PM_EXACT_GELU_ALONE,
 } pm_activation;
 
 /* A panel's sums, standing for `sums * scale + bias`. */
@@ -45,6 +48,8 @@ typedef struct {
     void (*multiply)(const float *a, const float *b, float *out, int count);
     void (*scale)(const float *x, float factor, float *out, int count);
     float (*sum)(const float *x, int count);
+    void (*centre)(const float *x, float *out, int count); /* subtracts the mean */
+    void (*clamp)(const float *x, float low, float high, float *out, int count);
     void (*apply)(pm_function function, const float *x, float *out, int count);
     /* `turns` is [2][pairs]: cosines, then sines. Pairs are neighbours, or else `pairs` apart. */
     void (*rotate)(const float *x, const float *turns, float *out, int pairs, bool adjacent);

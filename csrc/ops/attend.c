@@ -40,9 +40,10 @@ static listing listing_of(const pm_op *op, int position) {
 }
 
 /* The positions that a token sees, or the places in its list. */
-static pm_query sight_of(const pm_op *op, int position) {
-    return gathers(op) ? (pm_query){.last = listing_of(op, position).length}
-                       : (pm_query){.first = first_seen(op->cache.place, position), .last = position + 1};
+static pm_query sight_of(const pm_op *op, const pm_step *step, int token) {
+    const int position = step->positions[token], horizon = op->cache.both_ways ? sequence_of(step, token)->horizon : 0;
+    if (gathers(op)) return (pm_query){.last = listing_of(op, position).length};
+    return (pm_query){.first = first_seen(op->cache.place, position), .last = max_int(position + 1, horizon)};
 }
 
 /* Find one span of a token's list, and put its scales in `scales`. */
@@ -101,8 +102,7 @@ static int prepare(const pm_op *op, const pm_worker *worker) {
     for (int first = 0, count; first < size; first += count) {
         for (count = 1; count < block_tokens && first + count < size; count++)
             if (step->owners[scope[first + count]] != step->owners[scope[first]]) break;
-        const int from = sight_of(op, step->positions[scope[first]]).first,
-                  to = sight_of(op, step->positions[scope[first + count - 1]]).last;
+        const int from = sight_of(op, step, scope[first]).first, to = sight_of(op, step, scope[first + count - 1]).last;
         const int spans = pieces(to, PM_SPAN) - from / PM_SPAN;
         l->list[l->blocks++] = (block){first, count, from, to, from / PM_SPAN, spans, l->spans};
         l->spans += spans;
@@ -209,9 +209,9 @@ static void attend(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
 
     memset(softmaxes, 0, (size_t)count * pm_softmax_bytes(shape->value_width));
     for (int q = 0; q < count; q++) {
-        const int token = scope_of(op, step)[b->first + q / l->bundle_heads], position = step->positions[token];
+        const int token = scope_of(op, step)[b->first + q / l->bundle_heads];
         const float *query = head_of(worker, &op->in[0], token, mine.bundle * l->bundle_heads + q % l->bundle_heads);
-        queries[q] = sight_of(op, position);
+        queries[q] = sight_of(op, step, token);
         queries[q].scale = kernels->encode(query, shape->key_width, codes + q * code_width) * op->cache.scale * LOG2_E;
         softmax_at(op, softmaxes, q)->largest = PM_NO_SCORE;
     }

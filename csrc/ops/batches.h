@@ -1,5 +1,4 @@
-/* Cutting a matrix product into batches (one slice of the weights and the tokens that meet it), and those into items.
- */
+/* Cutting a matrix product into batches (a slice of the weights and the tokens that meet it), and those into items. */
 #pragma once
 
 #include "ops/ops.h"
@@ -21,6 +20,7 @@ typedef struct {
     const int32_t *tokens; /* [picks] */
     int32_t *slots;        /* [picks], with a routing only: the place in it, and the weight there */
     float *weights;
+    char *narrow_rows; /* for adapters.c */
 } batch_list;
 
 size_t pm_batch_workspace(const pm_op *op, int capacity);

@@ -33,9 +33,9 @@ typedef struct {
     size_t (*scratch)(const pm_op *op);
 } pm_op_class;
 
-extern const pm_op_class pm_embed, pm_norm, pm_add, pm_multiply, pm_scale, pm_apply, pm_join, pm_quantize, pm_angles,
-    pm_rope, pm_temperature, pm_sum, pm_balance, pm_route, pm_store, pm_matmul, pm_glu, pm_down, pm_attend, pm_pooling,
-    pm_rank, pm_conv, pm_scan;
+extern const pm_op_class pm_embed, pm_norm, pm_add, pm_multiply, pm_scale, pm_apply, pm_clamp, pm_join, pm_quantize,
+    pm_angles, pm_rope, pm_temperature, pm_sum, pm_balance, pm_route, pm_store, pm_matmul, pm_glu, pm_down, pm_attend,
+    pm_pooling, pm_rank, pm_conv, pm_scan;
 
 static inline int min_int(int a, int b) { return a < b ? a : b; }
 static inline int max_int(int a, int b) { return a > b ? a : b; }

@@ -1,6 +1,6 @@
 /* The ops that multiply by weights: `matmul`, and the two halves of an expert, `glu` and `down`. */
 #include "dealing.h"
-#include "ops/batches.h"
+#include "ops/adapters.h"
 
 enum {
     THREAD_ITEMS = 32, /* threads then finish within about a sixtieth of the stage of each other */
@@ -19,7 +19,7 @@ typedef struct {
     void *targets[BATCH_TOKENS];
 } room;
 
-static size_t scratch(const pm_op *op) { return (void)op, sizeof(room); }
+static size_t scratch(const pm_op *op) { return sizeof(room) + pm_adapter_scratch(op); }
 
 /* An item's panels, in the order that it reads them: by batch, then by place in the slice, then by matrix. */
 typedef struct {
@@ -120,11 +120,19 @@ static pm_sums multiply_next(stream *s, const pm_matrix *matrix, batch b, int pa
                                 sums,
                                 s->worker->fetching};
     if (b.count) format->multiply(&product);
+    if (matrix->adapters)
+        pm_add_adapters(s->share.op, s->worker, matrix, b, panel * s->share.panel_rows, &product,
+                        (room *)s->worker->scratch + 1);
     return result;
+}
+
+static size_t workspace(const pm_op *op, int capacity) {
+    return pm_batch_workspace(op, capacity) + pm_adapter_workspace(op, capacity);
 }
 
 static int prepare_batches(const pm_op *op, const pm_worker *worker) {
     batch_list *list = pm_list_batches(op, worker, &op->in[2]);
+    pm_prepare_adapters(op, worker, pm_batch_workspace(op, scope_size(op, worker->step)));
     return pm_cut_panels(list, worker, list->count, THREAD_ITEMS, ITEM_PANELS);
 }
 
@@ -180,9 +188,13 @@ typedef struct {
     _Alignas(64) float sums[APART_PICKS * PM_PANEL_ROWS];
 } waiting_panel;
 
-static size_t down_workspace(const pm_op *op, int capacity) {
+static size_t own_down_workspace(const pm_op *op, int capacity) {
     return pm_batch_workspace(op, max_int(capacity, APART_PICKS)) + _Alignof(waiting_panel) +
            (size_t)pieces(op->matrices->rows, PM_PANEL_ROWS) * sizeof(waiting_panel);
+}
+
+static size_t down_workspace(const pm_op *op, int capacity) {
+    return own_down_workspace(op, capacity) + pm_adapter_workspace(op, capacity);
 }
 
 static waiting_panel *waiting_panels(const pm_op *op, const pm_worker *worker) {
@@ -192,6 +204,7 @@ static waiting_panel *waiting_panels(const pm_op *op, const pm_worker *worker) {
 
 static int prepare_down(const pm_op *op, const pm_worker *worker) {
     batch_list *list = pm_list_batches(op, worker, &op->in[1]);
+    pm_prepare_adapters(op, worker, own_down_workspace(op, scope_size(op, worker->step)));
     if (has_batches_apart(op, worker)) {
         waiting_panel *waiting = waiting_panels(op, worker);
         for (int panel = 0; panel < list->panels; panel++) atomic_init(&waiting[panel].batches_left, list->count);
@@ -272,6 +285,6 @@ static void down(const pm_op *op, const pm_worker *worker, int item, pm_ahead *a
     }
 }
 
-const pm_op_class pm_matmul = {NULL, prepare_batches, read_panel, matmul, pm_batch_workspace, scratch};
-const pm_op_class pm_glu = {NULL, prepare_batches, read_panel, glu, pm_batch_workspace, scratch};
+const pm_op_class pm_matmul = {NULL, prepare_batches, read_panel, matmul, workspace, scratch};
+const pm_op_class pm_glu = {NULL, prepare_batches, read_panel, glu, workspace, scratch};
 const pm_op_class pm_down = {NULL, prepare_down, read_panel, down, down_workspace, scratch};

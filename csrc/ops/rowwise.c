@@ -27,23 +27,30 @@ static size_t hashed_row(const pm_op *op, const pm_step *step, int token, const 
 /* The row of the matrix that the token's id names. With operands, each head's is named by a hash of the last tokens. */
 ROW_OP(embed) {
     const pm_matrix *table = op->matrices;
+    const int32_t *plain_rows = op->embed.by_position ? worker->step->positions : worker->step->ids;
     EACH_HEAD {
-        const size_t row = IN(0) ? hashed_row(op, worker->step, token, IN(0), IN(1)) : (size_t)worker->step->ids[token];
+        const size_t row = IN(0) ? hashed_row(op, worker->step, token, IN(0), IN(1)) : (size_t)plain_rows[token];
         worker->kernels->formats[table->format].dequantize(table->slices[0] + row * table->stride, OUT,
                                                            (size_t)table->columns);
         if (table->scales) worker->kernels->rows.scale(OUT, table->scales[0], OUT, table->columns);
     }
 }
 
-/* Operands: x, and an optional weight. */
+/* Operands: x, an optional weight and an optional bias. */
 ROW_OP(norm) {
-    EACH_HEAD worker->kernels->rows.normalize(IN(0), IN(1), OUT, op->width, op->norm.divisor, op->norm.epsilon);
+    const pm_row_kernels *rows = &worker->kernels->rows;
+    EACH_HEAD {
+        if (op->norm.centres) rows->centre(IN(0), OUT, op->width);
+        rows->normalize(op->norm.centres ? OUT : IN(0), IN(1), OUT, op->width, op->norm.divisor, op->norm.epsilon);
+        if (IN(2)) rows->add(OUT, IN(2), OUT, op->width);
+    }
 }
 ROW_OP(add) { EACH_HEAD worker->kernels->rows.add(IN(0), IN(1), OUT, op->width); }
 ROW_OP(multiply) { EACH_HEAD worker->kernels->rows.multiply(IN(0), IN(1), OUT, op->width); }
 /* Operands: x, and one factor for each head. */
 ROW_OP(scale) { EACH_HEAD worker->kernels->rows.scale(IN(0), *(const float *)IN(1), OUT, op->width); }
 ROW_OP(apply) { EACH_HEAD worker->kernels->rows.apply(op->apply.function, IN(0), OUT, op->width); }
+ROW_OP(clamp) { EACH_HEAD worker->kernels->rows.clamp(IN(0), op->clamp.low, op->clamp.high, OUT, op->width); }
 ROW_OP(quantize) { EACH_HEAD worker->kernels->rows.quantize(IN(0), OUT, op->width); }
 
 /* Each head is the first operand's, then the second's if there is room left. */

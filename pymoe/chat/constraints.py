@@ -37,15 +37,16 @@ class Grammar(Constraint):
     """Any of some llguidance matchers. They run side by side: one lexer could not tell them apart where they begin
     alike. Once one is complete, the tokens that end generation are allowed."""
 
-    def __init__(self, matchers: list[Any], vocabulary_size: int, byte_tokens: Mapping[int, int]) -> None:
-        self._matchers, self._size, self._byte_tokens = matchers, vocabulary_size, byte_tokens
+    def __init__(self, matchers: list[Any], vocabulary_size: int, byte_tokens: Mapping[int, int], kind: str) -> None:
+        """`kind` is what errors call it."""
+        self._matchers, self._size, self._byte_tokens, self._kind = matchers, vocabulary_size, byte_tokens, kind
         self._check()
 
     def __or__(self, other: "Grammar") -> "Grammar":
-        return Grammar(self._matchers + other._matchers, self._size, self._byte_tokens)
+        return Grammar(self._matchers + other._matchers, self._size, self._byte_tokens, self._kind)
 
     def copy(self) -> "Grammar":
-        return Grammar([matcher.deep_copy() for matcher in self._matchers], self._size, self._byte_tokens)
+        return Grammar([matcher.deep_copy() for matcher in self._matchers], self._size, self._byte_tokens, self._kind)
 
     def after(self, *pieces: bytes | int) -> "Grammar | None":
         """A copy that has moved past ordinary text and control tokens, if they fit."""
@@ -72,7 +73,7 @@ class Grammar(Constraint):
     def _check(self) -> None:
         for matcher in self._matchers:
             if matcher.is_error():
-                raise InputError(f"the schema cannot be enforced: {_reason(matcher.get_error())}")
+                raise InputError(f"the {self._kind} cannot be enforced: {_reason(matcher.get_error())}")
 
 
 class _Watch(Constraint):

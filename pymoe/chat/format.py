@@ -9,7 +9,6 @@ from pymoe.chat.layouts import JsonObjects, Markup, is_tag
 from pymoe.chat.messages import Message
 from pymoe.chat.parameters import OfferedTools, Parameters
 from pymoe.chat.parser import ReplyParser
-from pymoe.chat.schemas import Schema
 from pymoe.chat.tagged import TaggedParser
 from pymoe.chat.values import Tools
 
@@ -94,8 +93,8 @@ class Format(Markup):
             return start
         return f"{start} (({g.literal(opening)} {g.text_through(closing)} | {g.literal(closing)}) {NEWLINES})?"
 
-    def json_answer(self, g: Lark, schema: Schema) -> str:
-        answer = g.json(schema, indented=True)
+    def answer(self, g: Lark, answer: str) -> str:
+        """An expression for the answer's text, with whatever this format puts around that."""
         if not self.answer_tags or self.wraps_only_after_reasoning:
             return answer
         opening, closing = map(g.literal, self.answer_tags)

@@ -1,9 +1,9 @@
-"""Compiling JSON schemas and tools into constraints, with llguidance."""
+"""Compiling JSON schemas, regular expressions, grammars and tools into constraints, with llguidance."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pymoe.chat.constraints import Constraint, Grammar, OnceOpened
 from pymoe.chat.lark import Lark
@@ -15,6 +15,23 @@ from pymoe.errors import InputError, ModelError
 from pymoe.text.tokenizer import Tokenizer
 
 
+class Shape(NamedTuple):
+    """What an answer is held to. Its kind is "schema", "regex" or "grammar"."""
+
+    kind: str
+    given: Any
+
+    def expression(self, g: Lark) -> str:
+        kind, given = self
+        if not isinstance(given, (Mapping, bool) if kind == "schema" else str):
+            what, expected = ("JSON schema", "an object") if kind == "schema" else (kind, "a string")
+            raise InputError(f"the {what} is of type {type(given).__name__}; expected {expected}")
+        if kind != "schema":
+            return g.regex(given) if kind == "regex" else g.nested(given)
+        check_depth(given)
+        return g.json(within_reach({"allOf": [given]} if isinstance(given, bool) else given), indented=True)
+
+
 class Grammars:
     """Makes grammars for one model. Keep it: the first grammar indexes the whole vocabulary."""
 
@@ -24,22 +41,23 @@ class Grammars:
     def json(
         self, schema: Any, prompt: Prompt | None = None, tools: Tools | None = None, parallel: bool = False
     ) -> Grammar:
-        """JSON that fits `schema`.
+        return self.answer(Shape("schema", schema), prompt, tools, parallel)
 
-        In reply to a chat `prompt`, reasoning may come first, and calls of `tools` may take the JSON's place.
+    def answer(
+        self, shape: Shape, prompt: Prompt | None = None, tools: Tools | None = None, parallel: bool = False
+    ) -> Grammar:
+        """Text of that shape.
+
+        In reply to a chat `prompt`, reasoning may come first, and calls of `tools` may take the text's place.
         """
-        if not isinstance(schema, (Mapping, bool)):
-            raise InputError(f"the JSON schema is of type {type(schema).__name__}; expected an object")
-        check_depth(schema)
-        schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
         if prompt is None or prompt.begun is not None:
-            grammar = self._grammar(lambda g: g.json(within_reach(schema), indented=True))
+            grammar = self._grammar(shape.expression, shape.kind)
             if continued := grammar.after(prompt.begun.encode(errors="replace") if prompt and prompt.begun else b""):
                 return continued
-            raise InputError("the message to be continued is not the start of JSON that fits the schema")
+            raise InputError(f"the message to be continued is not the start of text that fits the {shape.kind}")
         format = prompt.format
         answer = self._grammar(
-            lambda g: f"{format.reasoning(g, prompt.text)} {format.json_answer(g, within_reach(schema))}"
+            lambda g: f"{format.reasoning(g, prompt.text)} {format.answer(g, shape.expression(g))}", shape.kind
         )
         return answer | self.required_call(prompt, tools, parallel) if tools and format.has_calls else answer
 
@@ -92,17 +110,19 @@ class Grammars:
                 schemas[name] = skeleton(schemas[name])
         return compiled(schemas)
 
-    def _grammar(self, start: Callable[[Lark], str]) -> Grammar:
+    def _grammar(self, start: Callable[[Lark], str], kind: str = "schema") -> Grammar:
         from llguidance import LLMatcher
 
         lark = Lark(self._tokenizer)
         try:
             source = lark.source(start(lark))
             source.encode()
+        except InputError:
+            raise
         except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"the schema is malformed: {error}") from None
+            raise InputError(f"the {kind} is malformed: {error}") from None
         vocabulary, byte_tokens = self._vocabulary
-        return Grammar([LLMatcher(vocabulary, source, log_level=0)], len(self._tokenizer), byte_tokens)
+        return Grammar([LLMatcher(vocabulary, source, log_level=0)], len(self._tokenizer), byte_tokens, kind)
 
     @cached_property
     def _vocabulary(self) -> tuple[Any, dict[int, int]]:

@@ -73,6 +73,20 @@ class Lark:
         guided = {**schema, "x-guidance": options | (_INDENTED if indented else _COMPACT)}
         return self.rule("%json " + json.dumps(guided, allow_nan=False))
 
+    def regex(self, pattern: str) -> str:
+        from llguidance import regex_to_lark
+
+        return self.lexeme(f"/{regex_to_lark(pattern, '')}/")
+
+    def nested(self, grammar: str) -> str:
+        """A user's whole grammar, in Lark or in llama.cpp's GBNF."""
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        try:
+            return self.rule(f"%lark {{\n{any_to_lark(grammar)}\n}}")
+        except Exception as error:  # the converter raises nothing narrower
+            raise ValueError(f"it has no rule `start` as in Lark, and as GBNF: {error!s:.200}") from None
+
     def any_order(self, required: Sequence[str], optional: Sequence[str], repeated: str, separator: str) -> str:
         """Each of `required` once, each of `optional` at most once, and any number of `repeated`, in any order.
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pymoe.errors import InputError
@@ -11,6 +12,23 @@ Message = dict[str, Any]
 
 # Templates build control tokens out of roles, so a role is only a word.
 _ROLE = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
+#: Stands for an image in a checked message. It is random, so that no text can pass for one.
+IMAGE = f"\ufdd0{secrets.token_hex(8)}"
+
+
+def images_in(messages: Any) -> Iterator[tuple[Any, str]]:
+    """What each image part of the messages holds, with its place in words."""
+    for index, message in enumerate(messages if isinstance(messages, list | tuple) else ()):
+        content = message.get("content") if isinstance(message, Mapping) else None
+        for number, part in enumerate(content if isinstance(content, list | tuple) else ()):
+            if is_image(part):
+                given = next((part[key] for key in ("image_url", "image", "url") if key in part), None)
+                yield given.get("url") if isinstance(given, Mapping) else given, f"messages[{index}].content[{number}]"
+
+
+def is_image(part: Any) -> bool:
+    """As OpenAI's API or transformers writes one."""
+    return isinstance(part, Mapping) and part.get("type") in ("image_url", "image")
 
 
 def checked_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -54,13 +72,15 @@ def _text(content: Any, where: str) -> str:
     content = [
         {"text": part["refusal"]} if isinstance(part, Mapping) and "refusal" in part else part for part in content
     ]
+    content = [{"text": IMAGE} if is_image(part) else part for part in content]
     for index, part in enumerate(content):
         if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
             kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
             raise InputError(
                 f'{where}[{index}] of type {kind!r:.40} has no text; expected {{"type": "text", "text": ...}}'
             )
-    return "\n".join(part["text"] for part in content)
+    texts = [part["text"] for part in content]
+    return "".join("\n" * bool(at and IMAGE not in texts[at - 1 : at + 1]) + text for at, text in enumerate(texts))
 
 
 def _checked_call(call: Any, where: str) -> Message:

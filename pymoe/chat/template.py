@@ -17,7 +17,7 @@ from pymoe.chat.efforts import reasoning_switches, taken_efforts
 from pymoe.chat.format import Format
 from pymoe.chat.formats import FORMATS, detect_format
 from pymoe.chat.learning import learned_layout, with_learned_tags
-from pymoe.chat.messages import Message, checked_messages
+from pymoe.chat.messages import IMAGE, Message, checked_messages
 from pymoe.chat.parser import ReplyParser
 from pymoe.chat.probes import needed_remedies
 from pymoe.chat.remedies import REMEDIES, Conversation, Remedy
@@ -48,6 +48,8 @@ class Prompt(NamedTuple):
     marks: tuple[int, ...] = ()
     #: The start of the answer, where the prompt ends inside the assistant's message.
     begun: str | None = None
+    #: Each `Picture`, after the index in `ids` at which it begins.
+    pictures: tuple[tuple[int, Any], ...] = ()
 
     @property
     def in_reasoning(self) -> bool:
@@ -68,7 +70,10 @@ class ChatTemplate:
         self._tool_source = source or metadata.get(_KEY + ".tool_use") or self._source
         if not isinstance(self._source, str) or not isinstance(self._tool_source, str):
             raise ModelError(f"{_KEY} is not text; expected a Jinja template")
+        #: What the template writes for an image. It is set once the model has a vision encoder.
+        self.image_marker = ""
         self._compiled: dict[str, Template] = {}
+        self._content_forms: dict[tuple[str, str], tuple[bool, bool]] = {}
         self._taken_efforts: dict[str, list[str]] = {}
         self._known_traits: dict[tuple[str, bool], tuple[Format, frozenset[Remedy]]] = {}
 
@@ -142,6 +147,37 @@ class ChatTemplate:
         return text
 
     def _text(self, source: str, messages: list[Message], given: Mapping[str, Any]) -> str:
+        """Content goes as text, unless the template has its own way with parts that hold images, or takes only parts."""
+        takes_text, takes_images = self._content_form(source)
+
+        def formed(message: Message) -> Message:
+            text = message.get("content")
+            if not isinstance(text, str) or (takes_text and IMAGE not in text):
+                return message
+            if takes_text and not (takes_images and message["role"] == "user"):
+                return message | {"content": text.replace(IMAGE, self.image_marker)}
+            pieces = filter(None, re.split(f"({IMAGE})", text))
+            parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+            return message | {"content": parts}
+
+        return self._rendered(source, list(map(formed, messages)), given)
+
+    def _content_form(self, source: str) -> tuple[bool, bool]:
+        """Whether the template shows content that is a string, and images that are parts."""
+        from pymoe.chat.sandbox import Rejection
+
+        def shown(content: Any) -> str:
+            with suppress(Rejection):
+                return self._rendered(source, [{"role": "user", "content": content}], {})
+            return ""
+
+        if (key := (source, self.image_marker)) not in self._content_forms:
+            parts = [{"type": "image"}, {"type": "text", "text": _CUT}]
+            takes_text = "image" not in source or _CUT in shown(_CUT) or _CUT not in shown(parts[1:])
+            self._content_forms[key] = takes_text, bool(self.image_marker) and self.image_marker in shown(parts)
+        return self._content_forms[key]
+
+    def _rendered(self, source: str, messages: list[Message], given: Mapping[str, Any]) -> str:
         from pymoe.chat.sandbox import compile_template, render_template
 
         if source not in self._compiled:

@@ -18,6 +18,9 @@ from pymoe.files.metadata import describe
 
 #: A checkpoint has its weights in one file, or else an index of its shards.
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_SETTINGS, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+#: What classes that wrap a language model put before its tensors' names.
+WRAPPERS = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
 #: The format's own limit.
 MAX_HEADER_BYTES = 100_000_000
 _FORMATS = {name: format_named(name) for name in ("F64", "F32", "F16", "BF16", "F8_E4M3", "I64", "I32", "I16", "I8")}
@@ -29,8 +32,8 @@ def refuse_adapter(place: str, names: Iterable[str]) -> None:
     """transformers applies a PEFT adapter that lies among a checkpoint's files, so without it the model is another."""
     if found := sorted(name for name in names if _ADAPTER.fullmatch(name)):
         raise ModelError(
-            f"{place} holds a LoRA adapter ({found[0]}), which pymoe cannot apply; "
-            "merge it into the weights first, as PEFT's merge_and_unload does"
+            f"{place} holds a LoRA adapter ({found[0]}), which is no part of a model; "
+            "give it a folder of its own, and name that with lora= or --lora beside the base model"
         )
 
 
@@ -54,10 +57,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_weights(folder: Path) -> dict[str, Weight]:
-    return {name: weight for path in weight_files(folder) for name, weight in _read_file(path)}
+    return {name: weight for path in weight_files(folder) for name, weight in read_file(path)}
 
 
-def _read_file(path: Path) -> Iterator[tuple[str, Weight]]:
+def read_file(path: Path) -> Iterator[tuple[str, Weight]]:
     """A 64-bit length, that much JSON, and the data."""
     try:
         size = path.stat().st_size

@@ -21,13 +21,13 @@ def tokenizer_settings(folder: Path) -> Settings:
     return Settings(read_json(path, required=False), path)
 
 
-def read_tokenizer(folder: Path, rule: str) -> tuple[Tokenizer, list[str]]:
+def read_tokenizer(folder: Path, rule: str, is_encoders: bool = False) -> tuple[Tokenizer, list[str]]:
     """The tokenizer, and its merges as GGUF spells them. `rule` is the family's splitting rule, if it has one."""
     path = folder / "tokenizer.json"
     rule = rule or _RULE_OF_CLASS.get(tokenizer_settings(folder).text("tokenizer_class", default=""), "")
     description = read_json(path) if path.exists() else _bare_description(folder, rule)
-    if not isinstance(model := description.get("model"), dict) or "merges" not in model:
-        raise ModelError(f"{path} is not a BPE tokenizer, the only kind that can be converted")
+    if not isinstance(model := description.get("model"), dict) or not ("merges" in model or is_encoders):
+        raise ModelError(f"{path} is not a BPE tokenizer, the only kind that a language model's can be")
     try:
         tokenizer = Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # the package raises nothing narrower
@@ -37,7 +37,7 @@ def read_tokenizer(folder: Path, rule: str) -> tuple[Tokenizer, list[str]]:
     if not path.exists():
         tokenizer.pre_tokenizer = RULES[rule].pre_tokenizer()
     # A space parts the halves of a merge, so one inside a half is written as byte-level vocabularies write it.
-    halves = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    halves = (merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ()))
     return tokenizer, [" ".join(half.replace(" ", "Ġ") for half in pair) for pair in halves]
 
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from pymoe.checkpoints.names import Transform
 from pymoe.checkpoints.packed import fp8_tile, join_scales, plain_names
-from pymoe.checkpoints.safetensors import read_index, read_weights, refuse_adapter
+from pymoe.checkpoints.pooling import pooling_keys
+from pymoe.checkpoints.safetensors import WRAPPERS, read_index, read_weights, refuse_adapter
 from pymoe.checkpoints.settings import Settings, read_json
 from pymoe.checkpoints.weight import Weight, constant, stack
 from pymoe.errors import ModelError
@@ -20,7 +21,6 @@ from pymoe.files.config import MAX_BLOCKS, MAX_REAL
 from pymoe.models import family_of
 from pymoe.models.family import Family
 
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model|backbone)\.)+")
 _NOT_TEXT = re.compile(
     r"(?:vision|visual|audio|speech_|embed_vision|embed_audio|multi_modal)|.*\.rotary_emb\.inv_freq$"
 )
@@ -46,6 +46,11 @@ class Description:
         """Refuse the settings that conversion would."""
         self.family.keys(self.settings)
 
+    @property
+    def embeds(self) -> bool:
+        """Whether it is for embedding or reranking, and not for generation."""
+        return self.family.is_encoder or bool(pooling_keys(self.folder))
+
     def check_index(self) -> None:
         """Refuse the missing layers and unknown tensors that an index of shards shows, unless the family regroups."""
         if self.family.regroup is Family.regroup and (stored := read_index(self.folder, required=False)):
@@ -56,7 +61,7 @@ class Description:
 
     def _text_name(self, stored_name: str) -> str:
         """A tensor's name as its family knows it. It is empty if the language model does not need the tensor."""
-        name = self.family.rename(_WRAPPERS.sub("", stored_name), self.settings)
+        name = self.family.rename(WRAPPERS.sub("", stored_name), self.settings)
         return "" if _NOT_TEXT.match(name) else name
 
     def _count_blocks(self, names: Iterable[str]) -> None:
@@ -93,7 +98,7 @@ class Checkpoint(Description):
         architecture = self.family.architecture
         self.metadata: dict[str, Any] = {"general.architecture": architecture} | {
             f"{architecture}.{key}": value
-            for key, value in self.family.keys(self.settings).items()
+            for key, value in (self.family.keys(self.settings) | pooling_keys(self.folder)).items()
             if value is not None
         }
         self.tensors = dict(sorted(self._translate(self._stack_experts(weights)), key=_file_order))

@@ -41,7 +41,10 @@ RECIPES = {
 }
 MXFP4_FILE_TYPE = 38
 
-_EXACT = re.compile(r"norm|ffn_gate_inp|_conv1d|hc_(attn_|ffn_)?fn|_ape|indexer\.proj|shortconv\.conv|(?<!\.weight)$")
+_EXACT = re.compile(
+    r"norm|ffn_gate_inp|_conv1d|hc_(attn_|ffn_)?fn|_ape|indexer\.proj|shortconv\.conv|^(token_types|position_embd|cls)"
+    r"|(?<!\.weight)$"
+)
 _VALUES = re.compile(r"blk\.([0-9]{1,9})\.attn_(?:v|qkv|kv_b)\.weight")
 _DOWN = re.compile(r"blk\.([0-9]{1,9})\.ffn_down")
 _FOR_NARROW_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}

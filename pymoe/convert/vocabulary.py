@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, chat template and sampling defaults, as GGUF metadata."""
 
+import base64
 import re
 from typing import Any
 
@@ -27,7 +28,9 @@ _PROBE = (
 
 def vocabulary_keys(checkpoint: Description) -> dict[str, Any]:
     folder, family = checkpoint.folder, checkpoint.family
-    tokenizer, merges = read_tokenizer(folder, family.splitting_rule)
+    tokenizer, merges = read_tokenizer(folder, family.splitting_rule, family.is_encoder)
+    if family.is_encoder:
+        return {f"tokenizer.ggml.{key}": value for key, value in _encoders_keys(checkpoint, tokenizer).items()}
     # GGUF has two kinds of vocabulary over characters: SentencePiece's, which merges by scores, and Gemma 4's.
     by_characters = "gemma4" if family.splitting_rule == "gemma4" else "llama"
     kind = by_characters if tokenizer.model.byte_fallback else "gpt2"
@@ -36,6 +39,8 @@ def vocabulary_keys(checkpoint: Description) -> dict[str, Any]:
     special, sample = _special_ids(checkpoint, tokenizer), tokenizer.encode("a")
     adds_bos = sample.special_tokens_mask[:1] == [1] and sample.ids[0] == special.get("bos_token_id")
     keys["add_bos_token"] = kind == "gemma4" or tokenizer_settings(folder).flag("add_bos_token", adds_bos)
+    if len(sample.ids) > 1 and sample.special_tokens_mask[-1]:  # an embedding model reads its answer there
+        keys["add_eos_token"], special["eos_token_id"] = True, sample.ids[-1]
     if kind == "gpt2":
         nfc = bool(tokenizer.normalizer) and tokenizer.normalizer.normalize_str("e\u0301") == "\u00e9"
         rule = _splitting_rule(checkpoint, tokenizer, nfc)
@@ -60,6 +65,34 @@ def sampling_keys(checkpoint: Description) -> dict[str, Any]:
         "penalty_repeat": settings.real("repetition_penalty", default=None),
     }
     return {f"general.sampling.{key}": value for key, value in keys.items() if value is not None}
+
+
+def _encoders_keys(checkpoint: Description, tokenizer: Tokenizer) -> dict[str, Any]:
+    """WordPiece, which GGUF calls "bert", or SentencePiece's Unigram, which it calls "t5"."""
+    path = checkpoint.folder / "tokenizer.json"
+    described = Settings(read_json(path), path)
+    model, normalizer = described.section("model"), described.section("normalizer")
+    (tokens, types), frame = _tokens(checkpoint, tokenizer, "gpt2"), tokenizer.encode("").ids
+    if len(frame) != 2 or (kind := type(tokenizer.model).__name__) not in ("WordPiece", "Unigram"):
+        raise ModelError(f"{path} is not a WordPiece or Unigram tokenizer with a token before and after each text")
+    keys = {"pre": "default", "token_type": types, "token_type_count": checkpoint.settings.count("type_vocab_size", default=1)}
+    keys |= {"bos_token_id": frame[0], "eos_token_id": frame[1], "seperator_token_id": frame[1]}
+    keys |= {"add_bos_token": True, "add_eos_token": True}
+    if kind == "WordPiece":
+        normalizer.expect(type="BertNormalizer", clean_text=True, handle_chinese_chars=True)
+        lowercase, plain = normalizer.flag("lowercase", True), (types == TokenType.NORMAL).tolist()
+        pieces = [t if not is_plain else t[2:] if t.startswith("##") else f"▁{t}" for t, is_plain in zip(tokens, plain, strict=True)]
+        keys |= {"normalizer.lowercase": lowercase, "normalizer.strip_accents": normalizer.flag("strip_accents", lowercase)}
+        return keys | {"model": "bert", "tokens": pieces, "unknown_token_id": tokenizer.token_to_id(model.text("unk_token")) or 0}
+    scores = np.full(len(tokens), -10000, np.float32)
+    scores[: len(model.entries("vocab"))] = [score for _, score in model.entries("vocab")][: len(tokens)]
+    for step in normalizer.entries("normalizers", [normalizer.values]):
+        if step.get("type") == "Precompiled":
+            keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(step["precompiled_charsmap"]), np.uint8)
+        elif step.get("type") not in (None, "Strip", "Replace"):  # those two only tidy spaces
+            raise ModelError(f"{path} normalises text by {step['type']}, which a GGUF file cannot express")
+    keys |= {"unknown_token_id": model.count("unk_id"), "add_space_prefix": True, "remove_extra_whitespaces": True}
+    return keys | {"model": "t5", "tokens": tokens, "scores": scores}
 
 
 def _generation_settings(checkpoint: Description) -> Settings:

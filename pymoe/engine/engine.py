@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pymoe.adapters.choice import AdapterPaths, Adapters
 from pymoe.engine.layout import CacheLayout
-from pymoe.engine.runner import Runner
+from pymoe.engine.runner import Runner, vocabulary_size
 from pymoe.engine.store import Store
 from pymoe.engine.threads import workers
 from pymoe.errors import InputError, ModelError, ScheduleError
@@ -36,6 +37,7 @@ class Engine:
         override_kv: Mapping[str, Any] | None = None,
         cache_types: tuple[str, str] = ("i16", "i16"),
         store: Store | None = None,
+        adapters: AdapterPaths = None,
     ) -> None:
         self.file = ModelFile(path)
         stored = self.file.metadata
@@ -48,9 +50,14 @@ class Engine:
         trained_key = TRAINED_KEY if TRAINED_KEY in stored else count_key
         trained = {count_key: stored[trained_key]} if trained_key in stored else {}
         built_from = Metadata(self.metadata.typed | trained)
-        logits = assemble(built_from, self.file.tensors)
-        self.graph, self.vocab_size = logits.graph, logits.size
-        self.context_length = min(self.config.integer("context_length", least=1), MAX_CONTEXT)
+        self.adapters = Adapters(adapters, self.config, self.file.tensors)
+        logits = assemble(built_from, self.file.tensors, self.adapters.factors)
+        self.graph, self.vocab_size = logits.graph, vocabulary_size(logits)
+        self.adapters.refuse_unapplied(self.graph)
+        #: The longest context that may be asked for, and the usual one.
+        self.most_context = self.graph.whole_sequence or MAX_CONTEXT
+        length = self.config.integer("context_length", least=1)
+        self.context_length = min(length, self.config.integer("pooling.text_length", length, least=1), self.most_context)
         self._check_vocabulary()
 
         #: The file's own routing, and that with overrides: what a schedule's ranges are laid over.
@@ -62,7 +69,7 @@ class Engine:
         refuse_unread(self.overrides, stored.typed, built_from.asked | self.metadata.asked)
 
         self.store = store or Store(workers(threads))
-        self.runner = Runner(logits, CacheLayout(self.graph, *cache_types), self.store)
+        self.runner = Runner(logits, CacheLayout(self.graph, *cache_types), self.store, self.adapters.numbers)
         if not store:
             # Whoever still runs steps holds the runner, so nothing is taken from under them.
             weakref.finalize(self.runner, self.store.close)
@@ -85,8 +92,9 @@ class Engine:
 
     def context_size(self, ctx_size: int | None) -> int:
         """None or 0 is the model's own length. The cache grows with use, so a large context costs nothing."""
-        if ctx_size is not None and (not hasattr(ctx_size, "__index__") or not 0 <= ctx_size <= MAX_CONTEXT):
-            raise InputError(f"the context size is {ctx_size!r:.40}; expected 1 to {MAX_CONTEXT}, or 0 for the model's")
+        most = self.most_context
+        if ctx_size is not None and (not hasattr(ctx_size, "__index__") or not 0 <= ctx_size <= most):
+            raise InputError(f"the context size is {ctx_size!r:.40}; expected 1 to {most}, or 0 for the model's")
         return int(ctx_size or self.context_length)
 
     def _rules(self, counts: Sequence[int]) -> ScheduleRules:

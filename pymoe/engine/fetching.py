@@ -50,7 +50,7 @@ class _Trial:
     def __init__(self, kernels: Kernels, workers: Workers) -> None:
         self.slices = np.zeros(min(_THREAD_SLICES * workers.count, _MOST_SLICES), np.uintp)
         count, stride = len(self.slices), kernels.packed_bytes(_TYPE, 1, _COLUMNS) // PANEL_ROWS
-        matrix = self.slices.ctypes.data, 0, 0, stride, _TYPE + PACKED, count, _ROWS, _COLUMNS, 1
+        matrix = self.slices.ctypes.data, 0, 0, stride, _TYPE + PACKED, count, _ROWS, _COLUMNS, 1, 0, 0
         op = _runtime.Op(_runtime.Kind.MATMUL, {"cap": 0}, [matrix], 0, count, _ROWS, 0, False)
         room = -(-(_runtime.ROOM_HEAD + op.scratch_bytes()) // 4096) * 4096
         sizes = 4 * _COLUMNS, 4 * count * _ROWS, op.workspace_bytes(1), room * workers.count
@@ -58,7 +58,7 @@ class _Trial:
         token, out, arena, rooms = (part.ctypes.data for part in self._memory)
         op.place([("constant", token, 0, 0)], ("output", 0, 0, 4 * _ROWS), 0)
         self._program = _runtime.Program(kernels, [[op]], arena, rooms, room, 0, workers.count)
-        self._step = _runtime.Step([([0], 0, 1, 0, 0, 0, 0, 0, 0, ())], 0, out, 0)
+        self._step = _runtime.Step([([0], 0, 1, 0, 0, 0, 0, 0, 0, (), 0, False, None)], 0, out, 0)
         self._workers = workers
 
     def seconds(self) -> float:

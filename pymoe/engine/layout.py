@@ -17,7 +17,7 @@ TENTATIVE = _runtime.JOURNAL
 MAX_STATE_BYTES = 1 << 34
 
 _NOWHERE = dict.fromkeys(("offset", "group", "window", "chunked"), 0)
-_CACHE_DEFAULTS = {"near": _NOWHERE, "picks": 0, "run": 1, "raters": 0, "own_run": 0, "scale": 1}
+_CACHE_DEFAULTS = {"near": _NOWHERE, "picks": 0, "run": 1, "raters": 0, "own_run": 0, "both_ways": 0, "scale": 1}
 _STATE_DEFAULTS = dict.fromkeys(("taps", "key_heads", "key_width", "corrects", "decay_per_key", "keys_alternate"), 0)
 
 
@@ -65,7 +65,7 @@ class CacheLayout:
         if max(widths) > _runtime.HEAD_LIMIT:
             raise ModelError(f"layer {op.layer} has heads of {max(widths)} values; the limit is {_runtime.HEAD_LIMIT}")
         reader, in_keys = op.options["reader"], op.options["in_keys"]
-        types = {"rank": ("i16", "i16"), "pool": ("f16", "f16")}.get(reader, self.types)
+        types = {"rank": ("i16", "i16"), "encode": ("i16", "i16"), "pool": ("f16", "f16")}.get(reader, self.types)
         # Tiles suit neither one copy that serves both products, nor entries that are read one by one.
         in_rows = reader == "gather" or (in_keys and reader == "attend")
         key_type, value_type = ("f16" if in_rows and name == "i16" else name for name in types)
@@ -74,7 +74,8 @@ class CacheLayout:
             self.windows.append(window)
             self.page_bytes.append(0)
         group, shape = self.windows.index(window), (widths[0], widths[1], key_type, value_type)
-        place = {"offset": self.page_bytes[group], "group": group, "window": window.size, "chunked": window.chunked}
+        offset = 0 if reader == "encode" else self.page_bytes[group]  # an encoder's layers use one place in turn
+        place = {"offset": offset, "group": group, "window": window.size, "chunked": window.chunked}
         self._options[op] = _CACHE_DEFAULTS | {
             "shape": shape,
             "place": place,
@@ -82,7 +83,7 @@ class CacheLayout:
             "stride": window.stride,
         }
         self.layers.append(self._options[op])
-        self.page_bytes[group] += heads * _runtime.span_bytes(shape)
+        self.page_bytes[group] = max(self.page_bytes[group], offset + heads * _runtime.span_bytes(shape))
 
     def _add_state(self, op: Op) -> None:
         self._options[op] = _STATE_DEFAULTS | op.options | {"offset": self.state_bytes}

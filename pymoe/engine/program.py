@@ -38,6 +38,11 @@ class Run(NamedTuple):
     tentative: int = 0
     #: The last tokens before `ids`.
     earlier: Sequence[int] = ()
+    adapter: int = 0
+    #: Whether these tokens see each other both ways.
+    together: bool = False
+    #: int32 [images, 3]: `pm_grid`.
+    grids: np.ndarray | None = None
 
 
 class Step(_runtime.Step):
@@ -256,4 +261,6 @@ def _describe(matrix: Matrix, held: Held | None) -> tuple[int, ...]:
     """`pm_matrix` in csrc/plan.h."""
     held = held or Held.mapped(matrix)
     tables = address(held.addresses), address(matrix.scales), address(matrix.bias)
-    return *tables, held.stride, held.type, matrix.count, matrix.rows, matrix.columns, len(held.addresses)
+    rank = int(matrix.adapter_table[..., 2].max()) if matrix.adapters else 0
+    adapters = address(matrix.adapter_table) if rank else 0, rank
+    return *tables, held.stride, held.type, matrix.count, matrix.rows, matrix.columns, len(held.addresses), *adapters

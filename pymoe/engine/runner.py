@@ -1,6 +1,6 @@
 """Putting tokens through a model, one step at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import accumulate
@@ -63,16 +63,20 @@ class Runner:
     Decoding pushes Python out of every cache, so each call on the path of one token costs microseconds, on one core.
     """
 
-    def __init__(self, logits: Value, layout: CacheLayout, store: Store) -> None:
-        self.logits, self.graph, self.vocab_size = logits, logits.graph, logits.size
+    def __init__(
+        self, logits: Value, layout: CacheLayout, store: Store, adapters: Mapping[str, int] | None = None
+    ) -> None:
+        """`adapters` has the number for each key that a stretch may hold."""
+        self.logits, self.graph, self.vocab_size = logits, logits.graph, vocabulary_size(logits)
+        self._adapters = adapters or {"": 0}
         self.store, self.kernels, self.workers = store, store.kernels, store.workers
         self.storage = Storage(layout)
         self.batch_tokens = _batch_tokens(self.graph)
         self.logit_rows = max(LOGIT_BYTES // (4 * self.vocab_size), 1)
         #: Wraps every step from its start to its commit: to announce it to other ranks, or to lean its routing.
         self.around: Callable[[Sequence[Piece], Taps | None], AbstractContextManager[object]] | None = None
-        #: Cleared where MPI ranks share the output matrix.
-        self.has_whole_head = True
+        #: Not where MPI ranks share the output matrix, nor for an encoder, which has none.
+        self.has_whole_head = not self.graph.whole_sequence
         state = self.graph.names["output_norm"]
         drafting = self.graph.shared.get("draft_state", state)
         self.state_width, self.drafting_width = state.size, drafting.size
@@ -85,7 +89,12 @@ class Runner:
 
     @cached_property
     def head(self) -> OutputHead:
+        self.refuse_encoder()
         return OutputHead(self.logits.op.matrices[0], self.logits.op.options["cap"], self.store)
+
+    def refuse_encoder(self) -> None:
+        if self.graph.whole_sequence:
+            raise InputError("the model is an encoder, which predicts no tokens; it can embed or rerank texts")
 
     def context(self, schedule: Schedule) -> Context:
         return Context(self.storage, Policy(schedule, self.graph.mixtures))
@@ -174,7 +183,7 @@ class Runner:
                 output,
                 self.kernels,
                 self.workers,
-                capacity=capacity or self.batch_tokens,
+                capacity=capacity or max(self.batch_tokens, self.graph.whole_sequence),
                 slots=slots,
                 layout=self.storage.layout,
                 kept=kept,
@@ -193,6 +202,8 @@ class Runner:
 
         Fewer deep in a context, where attention is nearly all the work. Reading from a disk pays for long steps.
         """
+        if together := self.tokens_together(context):
+            return together
         position, most = len(context), self.batch_tokens
         if context.stretches:
             most = min(most, context.stretches.end_of(position) - position)
@@ -200,6 +211,13 @@ class Runner:
             return most
         work = STAGE_WORK * self.workers.count / max(self._position_work * position, 1)
         return int(min(most, max(work, WHOLE_TOKENS)))
+
+    def tokens_together(self, context: Context) -> int:
+        """How many of the context's next tokens see each other both ways, and so may not be parted among steps."""
+        stretch = context.stretches and context.stretches.at(len(context))
+        if stretch and stretch.picture and stretch.picture.together:
+            return stretch.start + stretch.picture.length - len(context)
+        return self.graph.whole_sequence
 
     def _set_schedule(self, context: Context, schedule: Schedule) -> None:
         if schedule is not context.policy.schedule and schedule != context.policy.schedule:
@@ -210,9 +228,16 @@ class Runner:
         context, start, stop = piece.context, len(piece.context), len(piece.context) + len(piece.ids)
         if context.stretches:
             assert stop <= context.stretches.end_of(start)
-            stretch = context.stretches.at(start).part(start, stop)
+            whole = context.stretches.at(start)
+            stretch, picture, rows = whole.part(start, stop), whole.picture, slice(start - whole.start, stop - whole.start)
             self._set_schedule(context, stretch.schedule)
-            piece = piece._replace(forced=stretch.replay or piece.forced, patches=stretch.patches)
+            piece = piece._replace(
+                forced=stretch.replay or piece.forced,
+                patches=(*(patch.rows(rows) for patch in (picture.patches if picture else ())), *stretch.patches, *piece.patches),
+                adapter=self._adapters[stretch.adapter],
+                together=bool(picture and picture.together),
+                grids=context.stretches.grids,
+            )
         return piece._replace(records=bool(context.picks))
 
     def _arena(self, size: int) -> np.ndarray:
@@ -240,6 +265,7 @@ class Runner:
     ) -> np.ndarray:
         """The one step. Returns the wanted rows of `output`, which `then` gets before the contexts advance."""
         tokens = wanted = slots = 0
+        whole = self.graph.whole_sequence
         is_forced, records, contexts, patched = bool(self._fixed), False, set(), _NO_NAMES
         for piece in pieces:
             context, count = piece.context, len(piece.ids)
@@ -250,13 +276,15 @@ class Runner:
                 records, patched = records or piece.records, patched.union(patch.name for patch in piece.patches)
             self.check_ids(piece.ids)
             assert 0 <= piece.tentative <= TENTATIVE and piece.tentative <= count >= piece.wanted >= 0
+            if whole and (len(context) or count > whole):
+                raise InputError(f"an encoder takes each text whole, alike for all its tokens, and of at most {whole}")
             assert context.storage is self.storage and context not in contexts
             contexts.add(context)
             tokens, wanted, slots = tokens + count, wanted + piece.wanted, max(slots, context.policy.slots)
             if piece.forced or context.policy.schedule.forced:
                 is_forced, slots = True, max([slots, *(each.shape[-1] for each in (piece.forced or {}).values())])
         varied = Policy(taps.variation.schedule, self.graph.mixtures) if taps and taps.variation else None
-        assert len(pieces) == 1 if varied else 0 < tokens <= self.batch_tokens
+        assert len(pieces) == 1 if varied else 0 < tokens <= max(self.batch_tokens, whole)
         if out is None:
             out = np.empty((wanted, output.size), np.float32)
         else:
@@ -270,7 +298,7 @@ class Runner:
                 program.feed(feed)
             forced = self._forced(pieces, tokens, program.slots) if is_forced else None
             buffers = self.storage.next_states(len(pieces))
-            step = step_of(list(map(_run_of, pieces, buffers)), out, forced, len(self.storage.page_pools))
+            step = step_of(list(map(self._run_of, pieces, buffers)), out, forced, len(self.storage.page_pools))
             expert_outputs: dict[str, np.ndarray] = {}
             with self.around(pieces, taps) if self.around else _NOTHING:
                 if taps and varied:
@@ -291,6 +319,24 @@ class Runner:
                 for number, piece in enumerate(pieces):
                     piece.context.commit(piece.ids, buffers[number], piece.tentative)
         return out
+
+    def _run_of(self, piece: Piece, next_state: Buffer | None) -> Run:
+        context = piece.context
+        return Run(
+            piece.ids,
+            len(context),
+            piece.wanted,
+            context.policy.address,
+            context.make_room(len(piece.ids)),
+            context.state.address if context.state else 0,
+            next_state.address if next_state else 0,
+            context.reach.tentative,
+            piece.tentative,
+            context.latest(EARLIER),
+            self._adapters[""] if piece.adapter is None else piece.adapter,
+            piece.together or bool(self.graph.whole_sequence),
+            piece.grids,
+        )
 
     def _run_varied(
         self, program: Program, step: Step, policy: Policy, varied: Policy, taps: Taps, final: np.ndarray
@@ -354,17 +400,6 @@ def _batch_tokens(graph: Graph) -> int:
     return max(tokens, BATCH_TOKENS)
 
 
-def _run_of(piece: Piece, next_state: Buffer | None) -> Run:
-    context = piece.context
-    return Run(
-        piece.ids,
-        len(context),
-        piece.wanted,
-        context.policy.address,
-        context.make_room(len(piece.ids)),
-        context.state.address if context.state else 0,
-        next_state.address if next_state else 0,
-        context.reach.tentative,
-        piece.tentative,
-        context.latest(EARLIER),
-    )
+def vocabulary_size(logits: Value) -> int:
+    """An encoder has no logits, so its embedding table says."""
+    return logits.graph.names["token_embd"].op.matrices[0].rows if logits.graph.whole_sequence else logits.size

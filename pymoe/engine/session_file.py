@@ -5,7 +5,8 @@
 
 The header has the `schedule` of the next tokens, and the `stretches` of those so far. Each of those has its start, its
 place among the header's `schedules`, and the shapes of its arrays: `replace` and `add` (float32) by name, and `replay`
-(int32) by layer. The arrays follow in that order. Version 1 has no stretches: its `schedule` holds for all tokens.
+(int32) by layer. The arrays follow in that order. The header and a stretch may have the key of an `adapter` other than
+the model's default. Version 1 has no stretches: its `schedule` holds for all tokens.
 
 The cache goes by group of layers, page, layer, head and position, from the first page that the next token will see.
 Only the sequence's own positions are written: the rest of a page may hold what another sequence left there.
@@ -22,6 +23,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from pymoe.adapters.choice import BASE
 from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
 from pymoe.engine.layout import CacheLayout
@@ -37,19 +39,17 @@ MAGIC, VERSION = b"pymoe session\n\0\0", 2
 _START = struct.Struct(f"<{len(MAGIC)}sII")
 _DIGEST_BYTES = 32
 _ARRAY_TYPES = {"replace": "<f4", "add": "<f4", "replay": "<i4"}
-#: A context, the stretches of its tokens, and the schedule of the next ones.
-Saved = tuple[Context, Stretches, Schedule]
+#: A context, the stretches of its tokens, and the schedule and the adapter of the next ones.
+Saved = tuple[Context, Stretches, Schedule, str]
 
 
-def write_session(
-    path: str | os.PathLike[str], engine: Engine, context: Context, stretches: Stretches, schedule: Schedule
-) -> None:
+def write_session(path: str | os.PathLike[str], engine: Engine, saved: Saved) -> None:
     """A recurrent context must have no tentative tokens: the file has no journal."""
-    assert not (context.state and context.reach.tentative)
+    assert not (saved[0].state and saved[0].reach.tentative)
     refuse_replacing(path, *engine.file.paths)
     digest = hashlib.sha256()
     with write_whole(path) as file:
-        for part in _parts(engine, context, stretches, schedule):
+        for part in _parts(engine, *saved):
             digest.update(part)
             file.write(part)
         file.write(digest.digest())
@@ -65,15 +65,16 @@ def read_session(path: str | os.PathLike[str], engine: Engine, ctx_size: int) ->
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _parts(engine: Engine, context: Context, stretches: Stretches, schedule: Schedule) -> Iterator[bytes]:
+def _parts(engine: Engine, context: Context, stretches: Stretches, schedule: Schedule, adapter: str) -> Iterator[bytes]:
     own = [(stretch, _arrays(stretch)) for stretch, _ in stretches.parts(len(context))]
     numbers = {each: number for number, each in enumerate(dict.fromkeys(stretch.schedule for stretch, _ in own))}
     fields = {
         "length": len(context),
         "schedule": schedule.document(),
+        "adapter": adapter,
         "schedules": [each.document() for each in numbers],
         "stretches": [
-            {"start": stretch.start, "schedule": numbers[stretch.schedule]}
+            {"start": stretch.start, "schedule": numbers[stretch.schedule], "adapter": stretch.adapter}
             | {kind: {name: array.shape for name, array in named.items()} for kind, named in arrays.items()}
             for stretch, arrays in own
         ],
@@ -128,6 +129,7 @@ def cache_traits(engine: Engine) -> dict[str, Any]:
     return {
         "architecture": engine.config.architecture,
         "fingerprint": engine.file.fingerprint,
+        "adapter": None if engine.adapters.default == BASE else engine.adapters.default,
         "trained expert count": [mixture.count for mixture in engine.graph.mixtures.values()],
         "cache type": list(layout.types),
         "cache layout": [[layer["place"]["group"], layer["kv_heads"], *layer["shape"]] for layer in layout.layers],
@@ -148,19 +150,25 @@ class _Reader:
         self._check_model(header["model"], cache_traits(engine))
         length = header["length"]
         schedule = self._schedule(engine, header.get("schedule"))
+        adapter = self._adapter(engine, header)
         tokens = np.frombuffer(self._take(4 * length), "<i4").tolist()
         if length > ctx_size:
             raise ContextError(f"{self._name} has {length} tokens, but the context holds {ctx_size}")
         if not all(0 <= token < engine.vocab_size for token in tokens):
             raise self._damaged("it has tokens that are not in the vocabulary")
         stretches, context = (
-            self._stretches(engine, header, tokens) or Stretches.of(schedule),
+            self._stretches(engine, header, tokens) or Stretches.of(schedule, adapter),
             engine.runner.context(schedule),
         )
         self._fill(context, tokens)
         if self._left != _DIGEST_BYTES or self._digest.digest() != self._file.read(_DIGEST_BYTES):
             raise self._damaged("its checksum does not match")
-        return context, stretches, schedule
+        return context, stretches, schedule, adapter
+
+    def _adapter(self, engine: Engine, entry: dict[str, Any]) -> str:
+        if (key := str(entry.get("adapter", ""))) not in engine.adapters.numbers:
+            raise InputError(f"{self._name} was saved with a LoRA adapter that this model was not loaded with")
+        return key
 
     def _schedule(self, engine: Engine, document: object) -> Schedule:
         return engine.rules.make(**parse_document(json.dumps(document), self._name, {}))
@@ -178,7 +186,8 @@ class _Reader:
                     raise ValueError
                 arrays = {kind: self._arrays(entry[kind], type) for kind, type in _ARRAY_TYPES.items()}
                 replay = {int(layer): experts for layer, experts in arrays.pop("replay").items()} or None
-                steering = Steering(engine.graph, schedules[entry["schedule"]], None, **arrays, replay=replay)
+                schedule, adapter = schedules[entry["schedule"]], self._adapter(engine, entry)
+                steering = Steering(engine.graph, schedule, None, arrays["add"], arrays["replace"], replay, adapter)
                 stretches = steering.stretches(tokens[start:end], stretches, start)
         except InputError:
             raise

@@ -1,12 +1,13 @@
-"""From what a call asks for (`prompt_expert_layers`, `add`, `replace` and `replay`) to checked stretches."""
+"""From what a call asks for (`prompt_expert_layers`, `add`, `replace`, `replay` and `lora`) to checked stretches."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from pymoe.engine.patching import site_of
-from pymoe.engine.stretches import Patch, Stretch, Stretches
+from pymoe.engine.stretches import Patch, Picture, Stretch, Stretches
 from pymoe.errors import InputError
 from pymoe.graph.values import Graph, Mixture, Value
 from pymoe.schedules.schedule import Schedule
@@ -31,13 +32,24 @@ class Steering:
         add: Patches | None = None,
         replace: Patches | None = None,
         replay: Replay = None,
+        adapter: str = "",
     ) -> None:
         self.schedule, self._prompt_schedule = schedule, schedule if prompt_schedule is None else prompt_schedule
+        self._adapter = adapter
         self._patches = (*_patches(graph, replace, adds=False), *_patches(graph, add, adds=True))
         self._replay, self._replayed_ids = _replayed(graph, replay, self._prompt_schedule)
 
-    def stretches(self, prompt: Sequence[int], before: Stretches | None = None, start: int = 0) -> Stretches:
-        """Those of a prompt and its reply, which follow the first `start` tokens of `before`."""
+    def stretches(
+        self,
+        prompt: Sequence[int],
+        before: Stretches | None = None,
+        start: int = 0,
+        pictures: Sequence[tuple[int, Picture]] = (),
+    ) -> Stretches:
+        """Those of a prompt and its reply, which follow the first `start` tokens of `before`.
+
+        Each of the `pictures` comes with the position of its first token.
+        """
         for patch in self._patches:
             if patch.is_per_token and len(patch.array) != len(prompt):
                 raise InputError(
@@ -45,8 +57,13 @@ class Steering:
                     "or one vector for all"
                 )
         lasting = tuple(patch for patch in self._patches if not patch.is_per_token)
-        reading = Stretch(start, self._prompt_schedule, self._patches, self._replay_of(prompt, start))
-        return (before or Stretches()).then(reading).then(Stretch(start + len(prompt), self.schedule, lasting))
+        reading = Stretch(start, self._prompt_schedule, self._patches, self._replay_of(prompt, start), self._adapter)
+        stretches, end = before or Stretches(), start + len(prompt)
+        for place, picture in pictures:
+            shown = dataclasses.replace(reading.part(place, place + picture.length), picture=picture)
+            stretches, start = stretches.then(reading.part(start, place)).then(shown), place + picture.length
+        stretches = stretches.then(reading.part(start, end))
+        return stretches.then(Stretch(end, self.schedule, lasting, adapter=self._adapter))
 
     def _replay_of(self, prompt: Sequence[int], start: int) -> dict[int, np.ndarray]:
         """A trace is of a whole sequence, and may go on past the prompt. Bare arrays are of the prompt alone."""

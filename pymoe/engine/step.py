@@ -24,6 +24,11 @@ class Piece(NamedTuple):
     patches: Sequence[Patch] = ()
     #: Whether the step must keep the experts that each token ran.
     records: bool = False
+    #: The number of its adapter, or 0 for none. None is the model's default.
+    adapter: int | None = None
+    #: As in `Run`.
+    together: bool = False
+    grids: np.ndarray | None = None
 
 
 class Variation(NamedTuple):

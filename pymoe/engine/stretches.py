@@ -1,9 +1,9 @@
-"""Routing that changes along a sequence: each stretch of tokens has its own schedule, patches and replayed experts."""
+"""What changes along a sequence: each stretch of tokens has its own routing, patches and adapter, or shows an image."""
 
 import hashlib
 import sys
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
@@ -34,6 +34,24 @@ class Patch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Picture:
+    """An image, as the tokens that stand for it. It is encoded only if a step needs it, and not if a prefix has it."""
+
+    #: A digest of the image and of what encodes it.
+    key: str
+    length: int
+    encode: Callable[[], Sequence[Patch]]
+    #: Its rows and columns of tokens, if RoPE goes by those.
+    grid: tuple[int, int] | None = None
+    #: Whether its tokens see each other both ways, so that one step must take them all.
+    together: bool = False
+
+    @cached_property
+    def patches(self) -> Sequence[Patch]:
+        return self.encode()
+
+
+@dataclass(frozen=True, eq=False)
 class Stretch:
     """How the tokens from `start` on are evaluated. Arrays with a row for each token begin there."""
 
@@ -42,15 +60,18 @@ class Stretch:
     patches: tuple[Patch, ...] = ()
     #: By layer, int32 [tokens, k]: the experts that each token runs, padded with -1.
     replay: Mapping[int, np.ndarray] = field(default_factory=dict)
+    #: A key from `Adapters`.
+    adapter: str = ""
+    picture: Picture | None = None
 
     @property
     def is_per_token(self) -> bool:
-        return bool(self.replay) or any(patch.is_per_token for patch in self.patches)
+        return bool(self.replay or self.picture) or any(patch.is_per_token for patch in self.patches)
 
     @cached_property
     def key(self) -> str:
         """Equal for stretches that evaluate their tokens alike."""
-        digest = hashlib.sha256(self.schedule.key.encode())
+        digest = hashlib.sha256((self.schedule.key + self.adapter + (self.picture.key if self.picture else "")).encode())
         for *what, array in (*self.patches, *self.replay.items()):
             digest.update(repr((what, array.shape)).encode() + array.tobytes())
         return digest.hexdigest()
@@ -66,13 +87,19 @@ class Stretches(tuple[Stretch, ...]):
     """Those of one sequence, in order. The first starts at 0, and the last has no end."""
 
     @classmethod
-    def of(cls, schedule: Schedule) -> "Stretches":
-        return cls([Stretch(0, schedule)])
+    def of(cls, schedule: Schedule, adapter: str = "") -> "Stretches":
+        return cls([Stretch(0, schedule, adapter=adapter)])
 
     @property
     def is_plain(self) -> bool:
         """Whether one schedule says all."""
-        return len(self) == 1 and not self[0].patches and not self[0].replay
+        return len(self) == 1 and not (self[0].patches or self[0].is_per_token or self[0].adapter)
+
+    @cached_property
+    def grids(self) -> np.ndarray | None:
+        """int32 [images, 3]: the start, rows and columns of each image that RoPE takes as a grid."""
+        found = [(each.start, *each.picture.grid) for each in self if each.picture and each.picture.grid]
+        return np.array(found, np.int32) if found else None
 
     def at(self, position: int) -> Stretch:
         return self[bisect_right(self, position, key=_START) - 1]

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -61,18 +61,27 @@ class _Shard:
 
 
 class ModelFile:
-    """The metadata and tensors of a model. Any shard opens the whole set; `path` is then the first."""
+    """The metadata and tensors of a model. Any shard opens the whole set; `path` is then the first.
 
-    def __init__(self, path: str | os.PathLike[str], override_kv: Mapping[str, Any] | None = None) -> None:
+    It must be a language model, or else the `companion` that is asked for.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        override_kv: Mapping[str, Any] | None = None,
+        companion: Literal["adapter", "clip"] | None = None,
+    ) -> None:
         overrides = checked_overrides(override_kv or {})
         shards = _whole_set(_open_shard(Path(path)))
         self.paths = [shard.path for shard in shards]
         self.path = self.paths[0]
         self.metadata = Metadata(shards[0].metadata.typed | overrides)
         self.tensors = _gather_tensors(shards)
-        for key in ("general.architecture", "general.type"):
-            if isinstance(kind := self.metadata.get(key), str) and kind in _COMPANIONS:
-                raise ModelError(f"{self.path} is {_COMPANIONS[kind]}; expected the language model's own file")
+        kinds = (str(self.metadata.get(key)) for key in ("general.architecture", "general.type"))
+        if (kind := next((kind for kind in kinds if kind in _COMPANIONS), None)) != companion:
+            found, expected = (_COMPANIONS.get(each or "", "the language model's own file") for each in (kind, companion))
+            raise ModelError(f"{self.path} is {found}; expected {expected}")
 
     @cached_property
     def fingerprint(self) -> str:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pymoe.chat.constraints import Budgeted, Constraint
 from pymoe.chat.grammars import Grammars
+from pymoe.chat.messages import images_in
 from pymoe.chat.template import ChatTemplate, Prompt
 from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
@@ -31,6 +33,9 @@ from pymoe.generation.writers import ChatWriter, Writer
 from pymoe.results import Completion, Reuse
 from pymoe.schedules.schedule import Schedule
 
+if TYPE_CHECKING:
+    from pymoe.vision.sight import Sight
+
 Text = str | Iterable[int]
 #: From a prompt's ids to the stretches of it and its reply.
 _Steer = Callable[[list[int]], Stretches]
@@ -48,7 +53,9 @@ class Generator:
         template: str | None = None,
         drafts: DraftSources | None = None,
         files: PrefixFiles | None = None,
+        find_sight: "Callable[[], Sight | None]" = lambda: None,
     ) -> None:
+        self._find_sight = find_sight
         self.engine, self._template_source, self.drafts = engine, template, drafts or DraftSources(engine)
         slots = min(SLOTS, engine.runner.batch_tokens // 2) if slots is None else slots
         cache = PrefixCache(default_cache_bytes(engine) if cache_bytes is None else cache_bytes)
@@ -60,6 +67,13 @@ class Generator:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.engine.metadata, self.engine.tokenizer, self._template_source)
+
+    @cached_property
+    def sight(self) -> "Sight | None":
+        """The vision encoder, if there is one. It is found and opened on first use."""
+        if sight := self._find_sight():
+            self.template.image_marker = sight.marker
+        return sight
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -74,16 +88,23 @@ class Generator:
 
     def render(self, messages: Messages, request: Request, ctx_size: int | None, marked: bool = False) -> Prompt:
         tools, continues = None if request.tool_choice == "none" else request.tools, request.continue_final_message
-        return self.template.render(
+        images = list(images_in(messages))
+        if not (sight := self.sight if images else None) and images:
+            raise InputError(f"{images[0][1]} is an image, but the model has no vision encoder; give one with mmproj")
+        sources = [sight.read(*image) for image in images] if sight else []
+        prompt = self.template.render(
             messages, tools, request.variables, ctx_size=ctx_size, continues=continues, marked=marked
         )
+        return sight.shown(prompt, sources) if sight else prompt
 
-    def steering(self, request: Request, schedule: Schedule) -> Steering:
+    def steering(self, request: Request, schedule: Schedule, adapter: str | None = None) -> Steering:
+        """`adapter` is the key of a session's, which stands in for the request's."""
         graph, given = self.engine.graph, request.prompt_expert_layers
         if request.return_routed_experts and not graph.mixtures:
             raise InputError("return_routed_experts is given, but the model has no experts")
         prompt_schedule = schedule.prompt if given is None else self.engine.rules.make(given)
-        return Steering(graph, schedule, prompt_schedule, request.add, request.replace, request.replay)
+        adapter = self.engine.adapters.key(request.lora) if adapter is None else adapter
+        return Steering(graph, schedule, prompt_schedule, request.add, request.replace, request.replay, adapter)
 
     def complete(
         self, prompts: Sequence[Text], request: Request, schedule: Schedule, ctx_size: int, context: int | None = None
@@ -96,9 +117,10 @@ class Generator:
 
     def answer(self, chats: Sequence[Messages], request: Request, schedule: Schedule, ctx_size: int) -> list[Stream]:
         """`request.n` streams for each conversation."""
-        (tools, is_required), schema, parallel = request.callable_tools(), request.schema, request.parallel_tool_calls
+        self.engine.runner.refuse_encoder()
+        (tools, is_required), shape, parallel = request.callable_tools(), request.shape, request.parallel_tool_calls
         jobs: list[Job] = []
-        steer = self.steering(request, schedule).stretches
+        steering = self.steering(request, schedule)
         marked = self.reuse.forgets and self.reuse.is_on and request.cache_prompt
         constraints: dict[object, Constraint] = {}
         for messages in chats:
@@ -107,8 +129,8 @@ class Generator:
                 if is_required:
                     is_named = isinstance(request.tool_choice, dict) and "function" in request.tool_choice
                     constraints[ending] = self._grammars.required_call(prompt, tools, parallel and not is_named)
-                elif schema is not None:
-                    constraints[ending] = self._grammars.json(schema, prompt, tools, parallel)
+                elif shape:
+                    constraints[ending] = self._grammars.answer(shape, prompt, tools, parallel)
                 else:
                     constraints[ending] = self._grammars.optional_calls(prompt, tools, parallel)
             constraint = constraints[ending]
@@ -116,6 +138,7 @@ class Generator:
                 constraint = Budgeted(constraint, request.reasoning_budget, prompt, self.engine.tokenizer)
             parsers = (self.template.reply_parser(prompt, tools, parallel) for _ in range(request.n))
             writers = (ChatWriter(self.engine.tokenizer, request, parser) for parser in parsers)
+            steer = partial(steering.stretches, pictures=prompt.pictures)
             jobs += self._jobs(request, prompt.ids, prompt.marks, steer, ctx_size, constraint, writers)
         return self._submit(jobs)
 
@@ -135,7 +158,8 @@ class Generator:
         return results(self._submit([job]))[0]
 
     def _completions(self, prompts: Sequence[Text], request: Request, steer: _Steer, ctx_size: int) -> list[Job]:
-        constraint = Constraint() if request.schema is None else self._grammars.json(request.schema)
+        self.engine.runner.refuse_encoder()
+        constraint = self._grammars.answer(shape) if (shape := request.shape) else Constraint()
         jobs: list[Job] = []
         for prompt in prompts:
             writers = (Writer(self.engine.tokenizer, request) for _ in range(request.n))

@@ -1,14 +1,19 @@
 """What a caller may ask of a reply, besides its prompt."""
 
+import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
+from pymoe.adapters.choice import Lora
+from pymoe.chat.grammars import Shape
 from pymoe.chat.values import Tools, tool_schemas
 from pymoe.engine.steering import Patches, Replay
 from pymoe.errors import InputError
+from pymoe.generation.python_types import as_tool, parsed, schema_of
 from pymoe.generation.sampler import Sampling
 from pymoe.schedules.rules import ExpertLayers
 
@@ -30,6 +35,7 @@ _NOT_EVERYWHERE = {
     "logprobs": (False, "generate"),
     "top_logprobs": (0, "generate"),
     "return_routed_experts": (False, "generate"),
+    "lora": (None, "Model.session, which fixes a session's adapter"),
 }
 
 
@@ -52,7 +58,10 @@ class Request:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool | None = None
     ignore_eos: bool = False
-    response_format: Mapping[str, Any] | None = None
+    response_format: Mapping[str, Any] | type | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    lora: Lora = None
     logprobs: int | bool | None = None
     top_logprobs: int = 0
     score_from: int | None = None
@@ -90,6 +99,11 @@ class Request:
         sampling = {name: given.pop(name) for name in settings if name in given}
         if isinstance(given.get("stop"), Iterable) and not isinstance(given["stop"], str):
             given["stop"] = list(given["stop"])  # each reply reads it
+        if isinstance(given.get("tools"), list | tuple):
+            given["tools"] = list(map(as_tool, given["tools"]))
+        if isinstance(given.get("regex"), re.Pattern):
+            flags = "".join(flag for flag in "imsx" if given["regex"].flags & getattr(re, flag.upper()))
+            given["regex"] = f"(?{flags})" * bool(flags) + given["regex"].pattern
         return cls(**given, sampling=sampling)
 
     def __post_init__(self) -> None:
@@ -128,9 +142,28 @@ class Request:
         return None if self.logprobs is False else self.top_logprobs if self.logprobs is True else self.logprobs
 
     @property
-    def schema(self) -> Any:
+    def shape(self) -> Shape | None:
+        """What the answer is held to."""
+        given = {"schema": self._schema(), "regex": self.regex, "grammar": self.grammar}
+        shapes = [Shape(kind, value) for kind, value in given.items() if value is not None]
+        if len(shapes) > 1:
+            raise InputError(f"a {shapes[0].kind} and a {shapes[1].kind} are given; expected only one of them")
+        return shapes[0] if shapes else None
+
+    def parsed(self, answer: str) -> Any:
+        """A whole answer as the value that `response_format` asks for, or None."""
+        if self.response_format is None or isinstance(self.response_format, Mapping):
+            try:
+                return None if self._schema() is None else json.loads(answer)
+            except (ValueError, RecursionError):
+                return None
+        return parsed(self.response_format, answer)
+
+    def _schema(self) -> Any:
         """What `response_format` holds the answer to, or None. Some clients put it outside `json_schema`."""
         given = {"type": "text"} if self.response_format is None else self.response_format
+        if callable(given):
+            return schema_of(given, "response_format")
         kind = given.get("type") if isinstance(given, Mapping) else None
         if kind not in ("text", "json_object", "json_schema"):
             raise InputError(f"response_format is {given!r:.60}; expected the type text, json_object or json_schema")

@@ -57,11 +57,12 @@ class Steps:
         runner, oldest = self._runner, readers[0]
         room, rows = self._prompt_room(len(batch)), runner.logit_rows
         kept = min(oldest.unread, max(room // _SHARE, 1))
+        left = runner.batch_tokens - len(batch)
         for job in sorted(readers, key=lambda job: job.unread):
             kept = 0 if job is oldest else kept
-            if room > kept and (piece := self._prompt_piece(job, room - kept, rows)):
+            if room > kept and (piece := self._prompt_piece(job, room - kept, rows)) and len(piece.ids) <= left:
                 batch.append((job, piece))
-                room, rows = room - len(piece.ids), rows - piece.wanted
+                room, left, rows = room - len(piece.ids), left - len(piece.ids), rows - piece.wanted
         return batch
 
     def _prompt_room(self, decoding: int) -> int:
@@ -75,6 +76,7 @@ class Steps:
         """The prompt's next chunk, of at most `most` tokens, and with logits for at most `rows` of them.
 
         Recurrent and sliding-window caches can rewind only TENTATIVE tokens, so it ends that near any checkpoint.
+        An image whose tokens see each other comes whole, even if that is more than `most`.
         """
         assert job.context is not None
         start = len(job.context)
@@ -84,6 +86,7 @@ class Steps:
         if checkpoint := self._reuse.next_checkpoint(job, start, stop):
             stop = min(stop, checkpoint + TENTATIVE)
             tentative = min(stop - start, TENTATIVE)
+        stop = max(stop, start + self._runner.tokens_together(job.context))
         wanted = max(stop - first_wanted, 0)
         return Piece(job.context, job.ids[start:stop], wanted, tentative=tentative) if stop > start else None
 

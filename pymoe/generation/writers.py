@@ -27,7 +27,7 @@ class Writer:
     is_chat = False
 
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
-        self._tokenizer, self._skips = tokenizer, request.skip_special_tokens
+        self._tokenizer, self._skips, self._parsed = tokenizer, request.skip_special_tokens, request.parsed
         self._decoder = tokenizer.decoder(special=True)
         self.stops = StopStrings(request.stop, request.include_stop_str_in_output)
         self._content: list[str] = []
@@ -48,7 +48,8 @@ class Writer:
         return text, "", []
 
     def result(self, **facts: Any) -> Completion | Reply:
-        return Completion("".join(self._content), stop=self.stops.stopped, **facts)
+        text = "".join(self._content)
+        return Completion(text, stop=self.stops.stopped, parsed=self._parsed(text), **facts)
 
     def _is_shown(self, token: int) -> bool:
         if self._tokenizer.token_bytes(token, special=False):
@@ -92,7 +93,7 @@ class ChatWriter(Writer):
 
     def result(self, **facts: Any) -> Reply:
         content, reasoning = "".join(self._content), "".join(self._reasoning)
-        return Reply(content, reasoning, list(self.calls), stop=self.stops.stopped, **facts)
+        return Reply(content, reasoning, list(self.calls), stop=self.stops.stopped, parsed=self._parsed(content), **facts)
 
     def _by_control_tokens(self, text: str) -> list[tuple[str, bool]]:
         """The pieces of a text, each with whether it is a control token."""

@@ -9,8 +9,8 @@ from pymoe.graph.functions import join
 from pymoe.graph.values import Value
 from pymoe.kernels._runtime import SPAN, Kind
 
-#: What will read a cache, which limits the forms that it can take.
-Reader: TypeAlias = Literal["attend", "gather", "rank", "pool"]
+#: What will read a cache, which limits the forms that it can take. One for "encode" lasts only through its layer.
+Reader: TypeAlias = Literal["attend", "encode", "gather", "rank", "pool"]
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,11 @@ def attend(
     sinks: np.ndarray | None = None,
     picks: Picks | None = None,
     near: Value | None = None,
+    both_ways: bool = False,
 ) -> Value:
-    """With `picks`, only the picked entries are read, and the positions since the index's last entry.
+    """Each query's weighted values. With `both_ways`, tokens that a step takes `together` also see the later of them.
 
+    With `picks`, only the picked entries are read, and the positions since the index's last entry.
     `near` is a windowed cache of the same shape, read in the same softmax. Either needs caches that are for "gather".
     """
     graph, heads, stored = queries.graph, queries.head_count, cache.op.options
@@ -83,7 +85,12 @@ def attend(
     inputs = queries, None if sinks is None else graph.constant(sinks.reshape(heads, 1)), picks and picks.entries, near
     options = {"picks": picks.entries.width, "run": picks.run // stored["window"].stride} if picks else {}
     options |= {"own_run": 1} if picks and picks.with_own_run else {}
-    return graph.record(Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale, **options)
+    return graph.record(Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale, both_ways=both_ways, **options)
+
+
+def attend_all(queries: Value, keys: Value, values: Value, scale: float = 0) -> Value:
+    """An encoder's attention: every token sees its whole sequence. The scale is 1 / sqrt(head width) unless given."""
+    return attend(queries, remember(keys, values, reader="encode"), scale or queries.width**-0.5, both_ways=True)
 
 
 def rank(queries: Value, keys: Value, weights: Value | None, most: int, run: int = 1) -> Picks:

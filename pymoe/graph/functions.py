@@ -9,10 +9,13 @@ from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Mixture, Value
 from pymoe.kernels._runtime import Kind
 
-Activation: TypeAlias = Literal["swiglu", "clamped_glu", "geglu", "shifted_glu", "squared_relu"]
+Activation: TypeAlias = Literal["swiglu", "clamped_glu", "geglu", "shifted_glu", "squared_relu", "gelu", "exact_gelu"]
+#: The activations that have no gate.
+UNGATED = ("squared_relu", "gelu", "exact_gelu")
 
 
-def apply(function: Literal["silu", "gelu", "sigmoid", "softplus", "exp", "root"], x: Value) -> Value:
+def apply(function: Literal["silu", "gelu", "exact_gelu", "sigmoid", "softplus", "exp", "root"], x: Value) -> Value:
+    """A function of each number. "gelu" is the approximation by tanh."""
     flat = x.heads(1) if x.contiguous else x
     return x.graph.record(Kind.APPLY, (flat,), flat.head_count, flat.width, function=function).heads(x.head_count)
 
@@ -25,17 +28,22 @@ def rms(x: Value, epsilon: float, weight: np.ndarray | None = None) -> Value:
             raise x.mismatch(f"a norm of {weight.size} weights meets heads of {x.width} values")
         factors = x.graph.constant(weight.reshape(-1, x.width))
         factors = factors if weight.size == x.size else factors.repeated(x.head_count)
-    return x.graph.record(Kind.NORM, (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon)
+    return x.graph.record(Kind.NORM, (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon, centres=False)
+
+
+def layer_norm(x: Value, epsilon: float, weight: np.ndarray, bias: np.ndarray | None = None) -> Value:
+    """LayerNorm of all of `x`."""
+    inputs = x.heads(1), x.graph.constant(weight), None if bias is None else x.graph.constant(bias)
+    return x.graph.record(Kind.NORM, inputs, 1, x.size, divisor=x.size, epsilon=epsilon, centres=True)
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    return x.graph.record(Kind.CLAMP, (x,), x.head_count, x.width, low=low, high=high)
 
 
 def total(x: Value) -> Value:
     """The sum of each head."""
     return x.graph.record(Kind.SUM, (x,), x.head_count, 1, summed=x.width)
-
-
-def centred(x: Value) -> Value:
-    """Less its mean, which makes `rms` a LayerNorm."""
-    return x + x.graph.constant(np.full(x.size, -1 / x.size)) * total(x.heads(1))
 
 
 def balanced(logits: Value, rounds: int, epsilon: float) -> Value:
@@ -45,7 +53,7 @@ def balanced(logits: Value, rounds: int, epsilon: float) -> Value:
 
 
 def unit_length(x: Value, epsilon: float) -> Value:
-    return x.graph.record(Kind.NORM, (x, None), x.head_count, x.width, divisor=1, epsilon=epsilon)
+    return x.graph.record(Kind.NORM, (x, None), x.head_count, x.width, divisor=1, epsilon=epsilon, centres=False)
 
 
 def join(first: Value, second: Value) -> Value:
@@ -105,7 +113,7 @@ class FeedForward:
         for matrix in matrices:
             if (matrix.count, matrix.rows) != (self.down.count, self.down.columns):
                 raise x.mismatch(f"{matrix.name} does not give what {self.down.name} takes")
-        if (self.gate is None) != (self.activation == "squared_relu") or (routing is None and self.down.count > 1):
+        if (self.gate is None) != (self.activation in UNGATED) or (routing is None and self.down.count > 1):
             raise x.mismatch(f"{self.up.name} lacks a gate or a router")
         options = {
             "activation": self.activation,
@@ -132,6 +140,8 @@ class Rope:
     shift: int = 0
     #: It turns the last values of each head, not the first.
     at_end: bool = False
+    #: For each pair, what turns it within an image: 0 for the image's position, 1 for the row, 2 for the column.
+    axes: tuple[int, ...] = ()
 
     def shifted(self, shift: int) -> "Rope":
         return replace(self, shift=shift)
@@ -147,8 +157,17 @@ class Rope:
         options["shift"] = self.shift
         if self not in graph.shared:
             frequencies = graph.constant(np.array(self.frequencies), np.float64)
-            graph.share(self, graph.record(Kind.ANGLES, (frequencies,), 1, 2 * pairs, **options))
+            axes = graph.constant(np.array(self.axes), np.int32) if self.axes else None
+            graph.share(self, graph.record(Kind.ANGLES, (frequencies, axes), 1, 2 * pairs, **options))
         return graph.record(Kind.ROPE, (x, graph.shared[self]), x.head_count, x.width, **options)
+
+
+def rotate(x: Value, turns: Value, adjacent: bool = False) -> Value:
+    """RoPE of whole heads by given angles. `turns` has a cosine for each pair, and then a sine for each."""
+    if turns.size != x.width or x.width % 2:
+        raise x.mismatch(f"heads of {x.width} values are turned by {turns.size // 2} angles")
+    options = {"start": 0, "pairs": x.width // 2, "adjacent": adjacent, "magnitude": 1, "shift": 0}
+    return x.graph.record(Kind.ROPE, (x, turns.heads(1)), x.head_count, x.width, **options)
 
 
 def tempered(x: Value, strength: float, length: int, shift: int, power: bool = False) -> Value:

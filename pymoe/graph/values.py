@@ -81,6 +81,8 @@ class Graph:
     #: The values that can be tapped.
     names: dict[str, "Value"] = field(default_factory=dict)
     mixtures: dict[int, Mixture] = field(default_factory=dict)
+    #: Set for an encoder: the most tokens in a sequence, which must go through in one step.
+    whole_sequence: int = 0
     #: The layer being recorded, and results that later ops may share.
     layer: int | None = None
     shared: dict[Any, "Value"] = field(default_factory=dict)

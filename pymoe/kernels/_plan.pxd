@@ -10,17 +10,22 @@ cdef extern from "run.h" nogil:
     ctypedef struct pm_value:
         size_t offset, stride, step
         int space
+    ctypedef struct pm_factors:
+        pass
     ctypedef struct pm_matrix:
         const uint8_t *const *slices
         const float *scales
         const float *bias
         size_t stride
         int format, count, rows, columns, homes
+        const pm_factors *adapters
+        int rank
     ctypedef struct pm_cache_shape:
         int key_width, value_width, key_type, value_type
 
     ctypedef struct pm_embed_options:
         int boundary
+        bint by_position
     ctypedef struct pm_sum_options:
         int width
     ctypedef struct pm_balance_options:
@@ -28,6 +33,9 @@ cdef extern from "run.h" nogil:
         float epsilon
     ctypedef struct pm_norm_options:
         float divisor, epsilon
+        bint centres
+    ctypedef struct pm_clamp_options:
+        float low, high
     ctypedef struct pm_join_options:
         int first_width
     ctypedef struct pm_apply_options:
@@ -58,6 +66,7 @@ cdef extern from "run.h" nogil:
         pm_cache_shape shape
         pm_cache_place place, near
         int kv_heads, stride, picks, run, raters, own_run
+        bint both_ways
         float scale
     ctypedef struct pm_state_options:
         size_t offset, journal
@@ -78,6 +87,7 @@ cdef extern from "run.h" nogil:
         pm_norm_options norm
         pm_join_options join
         pm_apply_options apply
+        pm_clamp_options clamp
         pm_rope_options rope
         pm_temperature_options temperature
         pm_matmul_options matmul
@@ -88,6 +98,8 @@ cdef extern from "run.h" nogil:
 
     ctypedef struct pm_policy:
         pass
+    ctypedef struct pm_grid:
+        pass
     ctypedef struct pm_sequence:
         const pm_policy *policies
         uint8_t *const *pages
@@ -96,6 +108,8 @@ cdef extern from "run.h" nogil:
         int replayed, tentative
         int32_t start
         int32_t earlier[PM_EARLIER]
+        int adapter, horizon, grid_count
+        const pm_grid *grids
     ctypedef struct pm_step:
         int tokens, wanted_count, page_groups
         const int32_t *ids
@@ -133,6 +147,7 @@ cdef extern from "run.h" nogil:
     int pm_state_stride(int value_width)
     size_t pm_op_workspace(const pm_op *op, int capacity)
     size_t pm_op_scratch(const pm_op *op)
+    int64_t pm_process_id()
     pm_pool *pm_pool_create(int threads, int cores, int nodes)
     void pm_pool_destroy(pm_pool *pool)
     size_t pm_pool_handle(const pm_pool *pool, int thread)

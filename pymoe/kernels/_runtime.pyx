@@ -2,8 +2,7 @@
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport int32_t, uint8_t, uintptr_t
-from posix.unistd cimport getpid
+from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 
 from pymoe.kernels._kernels cimport Kernels
 from pymoe.kernels._plan cimport *
@@ -17,22 +16,24 @@ cdef extern from "run.h":
         EMBED "PM_EMBED", NORM "PM_NORM", ADD "PM_ADD", MULTIPLY "PM_MULTIPLY", SCALE "PM_SCALE", APPLY "PM_APPLY"
         JOIN "PM_JOIN", QUANTIZE "PM_QUANTIZE", ANGLES "PM_ANGLES", ROPE "PM_ROPE", TEMPERATURE "PM_TEMPERATURE"
         ROUTE "PM_ROUTE", STORE "PM_STORE", MATMUL "PM_MATMUL", GLU "PM_GLU", DOWN "PM_DOWN", ATTEND "PM_ATTEND"
-        SUM "PM_SUM", BALANCE "PM_BALANCE", POOL "PM_POOL", RANK "PM_RANK"
+        CLAMP "PM_CLAMP", SUM "PM_SUM", BALANCE "PM_BALANCE", POOL "PM_POOL", RANK "PM_RANK"
         CONV "PM_CONV", SCAN "PM_SCAN", CONSTANT "PM_GIVEN", INPUT "PM_INPUT"
 
 cdef extern from "run.h":
     enum:
         PM_CONSTANT, PM_ARENA, PM_LOCAL, PM_OUTPUT, PM_SILU, PM_GELU, PM_SIGMOID, PM_SOFTPLUS, PM_EXP, PM_ROOT
+        PM_EXACT_GELU, PM_GELU_ALONE, PM_EXACT_GELU_ALONE
         PM_CLAMPED_GLU, PM_SOFT_GLU, PM_BY_SOFTMAX, PM_BY_SIGMOID, PM_BY_SQRT_SOFTPLUS
         PM_SWIGLU, PM_GEGLU, PM_SHIFTED_GLU, PM_SQUARED_RELU, PM_CACHE_I16, PM_CACHE_F16, PM_CACHE_Q8_0, PM_CACHE_KEYS
 
 cdef dict SPACES = {"constant": PM_CONSTANT, "arena": PM_ARENA, "local": PM_LOCAL, "output": PM_OUTPUT}
 cdef dict FUNCTIONS = {
-    "silu": PM_SILU, "gelu": PM_GELU, "sigmoid": PM_SIGMOID, "softplus": PM_SOFTPLUS, "exp": PM_EXP, "root": PM_ROOT}
+    "silu": PM_SILU, "gelu": PM_GELU, "sigmoid": PM_SIGMOID, "softplus": PM_SOFTPLUS, "exp": PM_EXP, "root": PM_ROOT,
+    "exact_gelu": PM_EXACT_GELU}
 cdef dict SCORINGS = {"softmax": PM_BY_SOFTMAX, "sigmoid": PM_BY_SIGMOID, "sqrt_softplus": PM_BY_SQRT_SOFTPLUS}
 cdef dict ACTIVATIONS = {
     "swiglu": PM_SWIGLU, "geglu": PM_GEGLU, "shifted_glu": PM_SHIFTED_GLU, "squared_relu": PM_SQUARED_RELU,
-    "clamped_glu": PM_CLAMPED_GLU, "soft_glu": PM_SOFT_GLU}
+    "clamped_glu": PM_CLAMPED_GLU, "soft_glu": PM_SOFT_GLU, "gelu": PM_GELU_ALONE, "exact_gelu": PM_EXACT_GELU_ALONE}
 cdef dict CACHE_TYPES = {"i16": PM_CACHE_I16, "f16": PM_CACHE_F16, "q8_0": PM_CACHE_Q8_0, "keys": PM_CACHE_KEYS}
 
 
@@ -92,19 +93,22 @@ cdef class Op:
     def __cinit__(self, Kind kind, dict options, list matrices, int layer, int heads, int width, int slots, bint tail):
         self.op.kind, self.op.tail, self.op.layer = kind, tail, layer
         self.op.heads, self.op.width, self.op.slots = heads, width, slots
-        cdef uintptr_t slices, scales, bias
-        for index, (slices, scales, bias, stride, format, count, rows, columns, homes) in enumerate(matrices[:2]):
+        cdef uintptr_t slices, scales, bias, adapters
+        for index, matrix in enumerate(matrices[:2]):
+            slices, scales, bias, stride, format, count, rows, columns, homes, adapters, rank = matrix
             self.op.matrices[index] = pm_matrix(
                 <const uint8_t *const *>slices, <float *>scales, <float *>bias, stride, format, count, rows, columns,
-                homes)
+                homes, <pm_factors *>adapters, rank)
         if kind == EMBED:
-            self.op.embed.boundary = options.get("boundary", 0)
+            self.op.embed = options
         elif kind == SUM:
             self.op.sum.width = options["summed"]
         elif kind == BALANCE:
             self.op.balance = options
         elif kind == NORM:
             self.op.norm = options
+        elif kind == CLAMP:
+            self.op.clamp = options
         elif kind == JOIN:
             self.op.join.first_width = options["first_width"]
         elif kind == APPLY:
@@ -148,7 +152,7 @@ cdef class Step:
 
     def __cinit__(self, runs, int page_groups, uintptr_t output, uintptr_t forced):
         cdef int tokens = 0, token = 0, owner, start, wanted, count, index
-        cdef uintptr_t policies, pages, before, after
+        cdef uintptr_t policies, pages, before, after, grid_table
         cdef pm_sequence *sequence
         for run in runs:
             tokens += len(run[0])
@@ -160,14 +164,18 @@ cdef class Step:
         self.step = pm_step(tokens, 0, page_groups, column[ID], column[POSITION], column[OWNER], column[EVERYONE],
                             column[WANTED], column[OUTPUT_ROW], self.sequences, <int32_t *>forced, <float *>output,
                             False)
-        for owner, (ids, start, wanted, policies, pages, before, after, replayed, tentative, earlier) in enumerate(runs):
+        for owner, run in enumerate(runs):
+            (ids, start, wanted, policies, pages, before, after, replayed, tentative, earlier, adapter, together,
+             grids) = run
             sequence = self.sequences + owner
             sequence.policies, sequence.pages = <pm_policy *>policies, <uint8_t *const *>pages
             sequence.state_before, sequence.state_after = <char *>before, <char *>after
             sequence.replayed, sequence.tentative, sequence.start = replayed, tentative, start
             for index in range(min(len(earlier), PM_EARLIER)):
                 sequence.earlier[index] = earlier[-1 - index]
-            count = len(ids)
+            count, grid_table = len(ids), address(grids)
+            sequence.adapter, sequence.horizon = adapter, start + count if together else 0
+            sequence.grids, sequence.grid_count = <pm_grid *>grid_table, len(grids) if grid_table else 0
             for index in range(count):
                 column[ID][token], column[POSITION][token], column[OWNER][token] = ids[index], start + index, owner
                 column[EVERYONE][token], column[OUTPUT_ROW][token] = token, -1
@@ -186,13 +194,13 @@ cdef class Step:
 
 cdef class Pool:
     cdef pm_pool *pool
-    cdef int process
+    cdef int64_t process
     cdef readonly int threads, nodes
 
     def __cinit__(self, int threads, int cores, int nodes=1):
         if not 1 <= nodes <= threads:
             raise ValueError(f"{threads} threads cannot serve {nodes} nodes")
-        self.threads, self.nodes, self.process = threads, nodes, getpid()
+        self.threads, self.nodes, self.process = threads, nodes, pm_process_id()
         self.pool = pm_pool_create(threads, cores, nodes)
         if not self.pool:
             raise MemoryError(f"cannot start {threads} threads")
@@ -202,7 +210,7 @@ cdef class Pool:
 
     def __dealloc__(self):
         # A forked child has a copy of the pool but none of its threads.
-        if self.pool and self.process == getpid():
+        if self.pool and self.process == pm_process_id():
             pm_pool_destroy(self.pool)
 
 

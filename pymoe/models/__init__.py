@@ -2,7 +2,7 @@
 
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -13,7 +13,7 @@ from pymoe.files.config import Config
 from pymoe.files.metadata import Metadata
 from pymoe.files.model_file import Tensor
 from pymoe.graph.functions import join, matmul
-from pymoe.graph.matrix import Matrix
+from pymoe.graph.matrix import Factors, Matrix
 from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Layer, Network
 from pymoe.models.family import Family, Variant
@@ -32,7 +32,7 @@ _LAYER_TENSOR = re.compile(r"(blk\.[0-9]+\.)(.*?)(\.weight|\.bias|)", re.DOTALL)
 
 def family_of(settings: Settings) -> Family:
     """The family of the class that config.json names."""
-    families = {name: family for family in _FAMILIES for name in family.classes}
+    families = {name: family for family in _FAMILIES for name in family.classes if family.fits(settings)}
     name = str(next(iter(settings.entries("architectures")), None))
     if name not in families:
         raise ModelError(f"{settings.path}: cannot convert the architecture {name}; known are {', '.join(families)}")
@@ -55,8 +55,10 @@ def config_of(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Con
     return Config(meant)
 
 
-def assemble(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Value:
-    """The logits of the model that a file describes. Their graph is the whole model."""
+def assemble(
+    metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], adapters: Sequence[Mapping[str, Factors]] = ()
+) -> Value:
+    """The logits of the model that a file describes, or an encoder's final states. Their graph is the whole model."""
     config = Config(metadata)
     if config.architecture not in ARCHITECTURES:
         supported = ", ".join(sorted({family.architecture for family in _FAMILIES}))
@@ -66,9 +68,13 @@ def assemble(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Valu
     for key in metadata:
         if key.startswith("prism.hadamard."):
             raise ModelError(f"{key} says that the weights expect transformed inputs, which pymoe does not support")
-    if not config.flag("attention.causal", True):
-        raise ModelError(f"{config.full_key('attention.causal')} is false; pymoe runs only causal attention")
-    family, net = ARCHITECTURES[config.architecture], _network(metadata, tensors)
+    family = ARCHITECTURES[config.architecture]
+    if (is_causal := config.flag("attention.causal", not family.is_encoder)) == family.is_encoder:
+        raise ModelError(
+            f"{config.full_key('attention.causal')} is {str(is_causal).lower()}; pymoe runs {config.architecture} "
+            f"models only with {'attention both ways' if is_causal else 'causal attention'}"
+        )
+    net = _network(metadata, tensors, adapters)
     logits = family.forward(net)
     net.refuse_unread()
     _share_draft_state(family, net, net.config.layer_count - 1)
@@ -119,7 +125,9 @@ def _variants(config: Config, tensors: Mapping[str, Tensor]) -> list[Variant]:
     return [variant for variant in candidates if variant.applies(config, tensors)]
 
 
-def _network(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Network:
+def _network(
+    metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], adapters: Sequence[Mapping[str, Factors]] = ()
+) -> Network:
     """With the tensors under our names. Each keeps the file's as its own `name`."""
     names: dict[str, str] = {}
     for variant in _variants(Config(metadata), tensors):
@@ -133,7 +141,7 @@ def _network(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Netw
         renamed = match[1] + names[match[2]].removesuffix(match[3]) + match[3]
         return name if renamed in tensors else renamed
 
-    return Network(config_of(metadata, tensors), {ours(name): tensor for name, tensor in tensors.items()})
+    return Network(config_of(metadata, tensors), {ours(name): tensor for name, tensor in tensors.items()}, adapters)
 
 
 def _draft_head(net: Network, index: int) -> Value:

@@ -73,9 +73,7 @@ def _attention(layer: Layer, run: int, x: Value) -> Value:
     y = replace(rope, frequencies=tuple(-frequency for frequency in rope.frequencies))(y).named("attn_heads")
     groups, rank = (layer.config.integer(f"attention.output_{key}", least=1) for key in ("group_count", "lora_rank"))
     first = layer.matrix("attn_output_a", groups * rank, y.heads(groups).width, biased=False)
-    scales = None if first.scales is None else np.resize(first.scales, groups)
-    by_group = replace(first, slices=first.slices[0].reshape(groups, rank, -1), scales=scales)
-    return layer.linear("attn_output_b", matmul(by_group, y), x.size)
+    return layer.linear("attn_output_b", matmul(first.in_groups(groups), y), x.size)
 
 
 def _pooled(layer: Layer, owner: str, x: Value, width: int, run: int, rope: Rope) -> Value:

@@ -73,3 +73,11 @@ class Family:
     transformers_lacks: str = ""
     #: A number of experts from which readers infer more about the model, so that none may be pruned from or to it.
     telling_expert_count: int = 0
+    #: Whether it reads a whole text both ways, and gives its final states in place of logits.
+    is_encoder: bool = False
+    #: Whether the rows of its checkpoints' `gate_up_proj` alternate, instead of all the gate's coming first.
+    alternates_gates: bool = False
+    #: Where families share a class: whether a checkpoint is this one's. The last that fits takes it.
+    fits: Callable[[Settings], bool] = lambda settings: True
+    #: Whether transformers holds its experts as [experts, inputs, outputs].
+    experts_by_input: bool = False

@@ -85,7 +85,9 @@ def _attention(layer: Layer, x: Value, caches: dict[bool, Value]) -> Value:
 
 
 def _read(layer: Layer, q: Value, cache: Value, rope: Rope) -> Value:
-    return merge(layer, attend(rope(layer.norm("attn_q_norm", q)), cache, scale=1).named("attn_heads"))
+    """In sliding layers, an image's tokens may see each other both ways."""
+    heads = attend(rope(layer.norm("attn_q_norm", q)), cache, scale=1, both_ways=layer.is_local())
+    return merge(layer, heads.named("attn_heads"))
 
 
 def _rope(layer: Layer) -> Rope:

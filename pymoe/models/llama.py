@@ -1,4 +1,4 @@
-"""Llama 3 and Mixtral: the standard decoder."""
+"""Llama 3, Mixtral and SmolVLM: the standard decoder."""
 
 from pymoe.checkpoints.names import (
     ADJACENT_ROTATION,
@@ -52,6 +52,16 @@ def _is_unnamed_llama3(config: Config, _: object) -> bool:
 EARLY_LLAMA3 = Variant(applies=_is_unnamed_llama3, splitting_rule="llama-bpe")
 FAMILIES = [
     Family("llama", llama, ("LlamaForCausalLM",), keys, TENSORS, rope_divisors=llama3_divisors),
+    Family(
+        "llama",
+        llama,
+        ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"),
+        keys,
+        TENSORS,
+        with_defaults(num_attention_heads=32, rms_norm_eps=1e-6),
+        lambda name, s: "" if name.startswith("connector.") else name.removeprefix("text_model."),
+        rope_divisors=llama3_divisors,
+    ),
     Family(
         "llama",
         llama,

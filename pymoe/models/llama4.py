@@ -85,5 +85,6 @@ FAMILIES = [
         rope_divisors=llama3_divisors,
         splitting_rule="llama4",
         telling_expert_count=MAVERICK_EXPERTS,
+        experts_by_input=True,
     )
 ]

@@ -4,7 +4,6 @@ import re
 
 from pymoe.checkpoints.names import Keys, Names, adjacent_pairs, decoder_keys, router_keys
 from pymoe.checkpoints.settings import Settings
-from pymoe.graph.functions import centred
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import attention
 from pymoe.models.blocks.drafts import DRAFT_HEAD
@@ -28,7 +27,9 @@ def nemotron(net: Network) -> Value:
 
 def _draft_block(layer: Layer, h: Value) -> Value:
     h = h + attention(layer, layer.norm("attn_norm", h), rope=None)
-    return layer.draft_norm(centred(h + _mixture(layer, layer.norm("post_attention_norm", h))))
+    h = h + _mixture(layer, layer.norm("post_attention_norm", h))
+    name = "nextn.shared_head_norm"
+    return layer.layer_norm(name, h) if name in layer else layer.network.layer_norm("output_norm", h)
 
 
 def _mixture(layer: Layer, x: Value) -> Value:

@@ -34,7 +34,7 @@ def qwen3(net: Network) -> Value:
 
 
 def vision_keys(s: Settings) -> Keys:
-    """For text, the sections of its rotation all turn alike."""
+    """The sections say how RoPE turns within an image."""
     sections = [*s.rope.counts("mrope_section", [24, 20, 20]), 0, 0, 0, 0][:4]
     return softmax_keys(s) | {"rope.dimension_sections": sections, "n_deepstack_layers": 0}
 
@@ -52,8 +52,10 @@ VISION_TENSORS: Names = {
     },
     "mlp.experts.down_proj": {"ffn_down_exps.weight": partial(by_output, inputs="moe_intermediate_size")},
 }
+DENSE_CLASSES = "Qwen3ForCausalLM", "Qwen3Model", "Qwen3ForSequenceClassification"
 FAMILIES = [
-    Family("qwen3", qwen3, ("Qwen3ForCausalLM",), softmax_keys, DECODER),
+    Family("qwen3", qwen3, DENSE_CLASSES, softmax_keys, {**DECODER, "score": "cls.output"}),
+    Family("qwen3vl", qwen3, ("Qwen3VLForConditionalGeneration",), vision_keys, DECODER),
     Family("qwen3vlmoe", qwen3, ("Qwen3VLMoeForConditionalGeneration",), vision_keys, VISION_TENSORS),
     Family("qwen2moe", qwen2, ("Qwen2MoeForCausalLM",), partial(softmax_keys, renormalises=False), DECODER),
     Family("qwen3moe", qwen3, ("Qwen3MoeForCausalLM",), softmax_keys, DECODER),

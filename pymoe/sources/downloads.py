@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from pymoe.checkpoints.pooling import POOLING_FILE
 from pymoe.errors import PymoeError
 from pymoe.sources.names import files_under
 
@@ -14,6 +15,7 @@ from pymoe.sources.names import files_under
 CHECKPOINT_FILE = re.compile(
     r"model[^/]*\.safetensors|(model\.safetensors\.index|(generation_|tokenizer_)?config|tokenizer|chat_template)\.json"
     r"|(additional_chat_templates/)?[^/]+\.jinja|vocab\.json|merges\.txt|tiktoken\.model|[^/]+\.tiktoken"
+    rf"|(pre)?processor_config\.json|{POOLING_FILE}"
 )
 
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _KEY = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+#: Byte pairs over bytes, by scores and over characters; and the encoders' WordPiece and Unigram.
+_KINDS = ("gpt2", "llama", "gemma4", "bert", "t5")
 
 # A file keeps one end-of-sequence id where the model had a list, so the others are known by their text.
 STOP_TEXTS = (
@@ -54,22 +56,27 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
         self._kind = metadata.get(_KEY + "model")
-        if not isinstance(self._kind, str) or self._kind not in ("gpt2", "llama", "gemma4"):
-            raise ModelError(f"{_KEY}model is {self._kind!r}; expected 'gpt2', 'llama' or 'gemma4'")
-        pre = metadata.get(_KEY + "pre")
+        if not isinstance(self._kind, str) or self._kind not in _KINDS:
+            raise ModelError(f"{_KEY}model is {self._kind!r}; expected one of {', '.join(_KINDS)}")
+        pre, is_encoders = metadata.get(_KEY + "pre"), self._kind in ("bert", "t5")
         is_gemma = "gemma4" in (self._kind, str(pre))
         if str(pre) in _GEMMA4_KIND:
             self._kind = "gemma4"
         self._tokens = self._strings("tokens")
         self._types = self._numbers("token_type", _NORMAL)
         self._rule = _splitting_rule(pre) if self._kind == "gpt2" else Rule((), adds_bos=self._kind == "llama")
-        self._adds_space = self._kind == "llama" and self._flag("add_space_prefix", True)
+        self._adds_space = self._kind in ("llama", "bert", "t5") and self._flag("add_space_prefix", True)
         self._controls = self._tokens_of_type(_UNKNOWN, _CONTROL)
         self._user_defined = self._tokens_of_type(_USER_DEFINED)
-        self.bos_id = self._role_id("bos")
-        self.eos_id = self._role_id("eos")
+        self.bos_id, self.eos_id = self._role_id("bos"), self._role_id("eos")
+        if self._kind == "bert":
+            self.bos_id = self._controls.get("[CLS]", self.bos_id)
+            self.eos_id = self._controls.get("[SEP]", self.eos_id)
+        #: What ends a text that is to be embedded, and what stands between the two texts of a pair.
+        self.closing = [self.eos_id] if self.eos_id is not None and self._flag("add_eos_token", is_encoders) else []
+        self.between = self.closing * (1 if self._kind == "bert" else 2)
         # Early Gemma-4 files say false, yet the model fails without its BOS.
-        wants_bos = is_gemma or self._flag("add_bos_token", self._rule.adds_bos)
+        wants_bos = is_gemma or self._flag("add_bos_token", self._rule.adds_bos or is_encoders)
         self.adds_bos = wants_bos and self.bos_id is not None
         self.stop_ids = self._find_stop_ids()
         #: Let other threads run while a text is encoded. Off by default: `tokenizers` then warns at the next fork.
@@ -103,7 +110,7 @@ class Tokenizer:
             if isinstance(piece, int):
                 ids.append(piece)
                 continue
-            if self._kind != "gpt2":
+            if self._kind in ("llama", "gemma4"):
                 piece = (" " + piece if self._adds_space and (ids or not continues) else piece).replace(" ", "▁")
             for part in self._parts(piece):
                 if len(ids) >= enough:
@@ -169,7 +176,7 @@ class Tokenizer:
         """Encoding takes 200 times a text's size, so long ones are cut where no token and no word can reach across."""
         start = 0
         while len(text) - start > _PART:
-            if self._kind == "gpt2":
+            if self._kind not in ("llama", "gemma4"):
                 cuts = (found.start() for found in _WORD_END.finditer(text, start + _PART))
             else:
                 cuts = (at for at in range(start + _PART, len(text)) if text[at - 1 : at + 1] not in self._neighbours)
@@ -186,9 +193,11 @@ class Tokenizer:
 
     @cached_property
     def _merger(self) -> tokenizers.Tokenizer:
-        """The byte-pair encoder. It knows no control token, so no text can merge into one."""
+        """The library's encoder. It knows no control token, so no text can merge into one."""
         from tokenizers import Tokenizer, models, normalizers
 
+        if self._kind in ("bert", "t5"):
+            return self._word_pieces() if self._kind == "bert" else self._unigrams()
         vocabulary = dict(zip(self._tokens, range(len(self)), strict=True))
         for text, token in self._controls.items():
             if vocabulary[text] == token:
@@ -206,6 +215,36 @@ class Tokenizer:
         if self._flag("normalizer.nfc", self._rule.nfc):
             merger.normalizer = normalizers.NFC()
         return merger
+
+    def _word_pieces(self) -> tokenizers.Tokenizer:
+        """GGUF marks the pieces that begin a word, and the library those that do not."""
+        from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+        unknown = self._controls.get("[UNK]", self._role_id("unknown") or 0)
+        pieces = (text[1:] if text.startswith("▁") else f"##{text}" for text in self._tokens)
+        vocabulary = {text: token for token, text in enumerate(pieces) if self._types[token] == _NORMAL}
+        encoder = Tokenizer(models.WordPiece(vocabulary | {"[UNK]": unknown}, unk_token="[UNK]"))
+        lowercase = self._flag("normalizer.lowercase", True)
+        accents = self._flag("normalizer.strip_accents", lowercase)
+        encoder.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=accents)
+        encoder.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        return encoder
+
+    def _unigrams(self) -> tokenizers.Tokenizer:
+        from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+        # A space never reaches the model, so one in front hides a piece.
+        pieces = [text if kind == _NORMAL else f" {text}" for text, kind in zip(self._tokens, self._types, strict=True)]
+        table = np.asarray(self._metadata.get(_KEY + "precompiled_charsmap", ()))
+        try:
+            scored = list(zip(pieces, map(float, self._numbers("scores", 0)), strict=True))
+            encoder = Tokenizer(models.Unigram(scored, self._role_id("unknown") or 0))
+            encoder.normalizer = normalizers.Precompiled(table.astype(np.uint8).tobytes()) if table.size else None
+        except Exception as error:  # the package raises nothing narrower
+            raise ModelError(f"the file's Unigram vocabulary is malformed: {error}") from None
+        spaces = pre_tokenizers.Metaspace(prepend_scheme="always" if self._adds_space else "never")
+        encoder.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), spaces])
+        return encoder
 
     def _stored_merges(self, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
         merges = []
@@ -297,5 +336,5 @@ def _splitting_rule(name: object) -> Rule:
         )
         return RULES["gpt-2"]
     if not isinstance(name, str) or name not in RULES:
-        raise ModelError(f"{_KEY}pre is {name!r}; expected one of {', '.join(sorted(RULES))}")
+        raise ModelError(f"{_KEY}pre is {name!r:.60}, which is not among the {len(RULES)} rules that pymoe knows")
     return RULES[name]

@@ -139,7 +139,7 @@ def test_a_schema_is_held_to_in_every_notation(name, format):
     assert [arguments for arguments in others if passes(compiled, format, tools, arguments)] == []
 
 
-@pytest.mark.parametrize("format", [*NOTATIONS, "harmony", "harmony-xml"])
+@pytest.mark.parametrize("format", [*NOTATIONS, "harmony"])
 def test_whatever_is_drawn_for_a_strict_tool_fits_its_schema(format):
     compiled = grammar(format, tools := offered(Visit.model_json_schema()))
     for seed in range(3):
@@ -147,6 +147,7 @@ def test_whatever_is_drawn_for_a_strict_tool_fits_its_schema(format):
         while ids[-1:] != [256]:
             ids.append(int(rng.choice(np.flatnonzero(constraint.allowed()))))
             constraint.accept(ids[-1])
+            assert len(ids) < 20_000, "the walk does not end"
         (call,) = parse_reply(TOKENIZER.decode(ids[:-1], special=True) + "<|call|>", format, tools).tool_calls
         jsonschema.validate(call.arguments, tools[0]["parameters"], format_checker=jsonschema.FormatChecker())
 

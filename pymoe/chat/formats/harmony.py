@@ -82,8 +82,8 @@ class Harmony(Format):
     def reasoning(self, g: Lark, prompt: str) -> str:
         return f"({g.around(ANALYSIS, g.text_through(END), START)})?"
 
-    def json_answer(self, g: Lark, schema: Schema) -> str:
-        return f"{g.either(map(g.literal, (FINAL, FINAL_JSON)))} {super().json_answer(g, schema)}"
+    def answer(self, g: Lark, answer: str) -> str:
+        return f"{g.either(map(g.literal, (FINAL, FINAL_JSON)))} {super().answer(g, answer)}"
 
     def calls(self, g: Lark, tools: Mapping[str, Parameters], parallel: bool) -> str:
         """Each call is a message."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
-from pymoe.graph.functions import Activation, FeedForward, apply, matmul
+from pymoe.graph.functions import UNGATED, Activation, FeedForward, apply, matmul
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Mixture, Value
 from pymoe.kernels._runtime import Kind
@@ -143,7 +143,7 @@ def _network(
         rows = {f"ffn_gate{suffix}": width, f"ffn_up{suffix}": width}
         fused_gate, fused_up = layer.fused(f"ffn_gate_up{suffix}", rows, outer, count)
         return FeedForward(fused_up, fused_gate, down, activation)
-    gate = None if activation == "squared_relu" else matrix("gate", width, outer)
+    gate = None if activation in UNGATED else matrix("gate", width, outer)
     return FeedForward(matrix("up", width, outer), gate, down, activation)
 
 

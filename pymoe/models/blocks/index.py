@@ -4,7 +4,7 @@ from pymoe.checkpoints.names import Keys, Names
 from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
 from pymoe.graph.attention import Picks, rank
-from pymoe.graph.functions import Rope, centred, rms
+from pymoe.graph.functions import Rope, layer_norm
 from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Layer
 
@@ -26,7 +26,7 @@ def budget(layer: Layer, run: int = 1) -> int:
 
 
 def layer_norm(layer: Layer, name: str, x: Value, epsilon: float) -> Value:
-    return rms(centred(x), epsilon, layer.vector(f"{name}.weight", x.size)) + layer.vector(f"{name}.bias", x.size)
+    return layer_norm(x, epsilon, layer.vector(f"{name}.weight", x.size), layer.vector(f"{name}.bias", x.size))
 
 
 def index_keys(layer: Layer, x: Value, epsilon: float = 1e-6) -> Value:

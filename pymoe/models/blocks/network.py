@@ -3,7 +3,7 @@
 import math
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
@@ -13,8 +13,8 @@ import numpy as np
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
 from pymoe.files.model_file import Tensor
-from pymoe.graph.functions import matmul, rms
-from pymoe.graph.matrix import Matrix
+from pymoe.graph.functions import layer_norm, matmul, rms
+from pymoe.graph.matrix import Factors, Matrix
 from pymoe.graph.values import Graph, Value
 from pymoe.kernels._runtime import Kind
 from pymoe.kernels.isa import dequantize, has_kernels
@@ -103,12 +103,25 @@ class Tensors:
         """RMSNorm of each head."""
         return rms(x, self.network.epsilon, self.vector(name, x.width, x.size)).named(name)
 
+    def layer_norm(self, name: str, x: Value) -> Value:
+        weight, bias = self.vector(name, x.size), self.optional(f"{name}.bias", x.size)
+        return layer_norm(x, self.network.epsilon, weight, bias).named(name)
+
+    def table(self, name: str, width: int) -> np.ndarray:
+        """A small tensor as float32 [rows, width]."""
+        if (shape := self.tensor(name).shape)[-1] != width:
+            raise ModelError(f"{self.tensor(name).name} has shape {shape}; the metadata implies rows of {width}")
+        return self.vector(name, math.prod(shape)).reshape(-1, width)
+
     def _adjusted(self, name: str, matrix: Matrix, scaled: bool = True, biased: bool = True) -> Matrix:
         count = matrix.count
         if scaled and f"{name}.scale" in self:
             matrix = replace(matrix, scales=np.resize(self.vector(f"{name}.scale", count, 1), count))
         if biased and f"{name}.bias" in self:
             matrix = replace(matrix, bias=self.vector(f"{name}.bias", count * matrix.rows).reshape(count, -1))
+        if any(own := [factors.get(self.prefix + name) for factors in self.network.adapters]):
+            inherited = matrix.adapters or [None] * len(own)
+            matrix = replace(matrix, adapters=tuple(new or old for new, old in zip(own, inherited, strict=True)))
         return matrix
 
     def _find(self, name: str) -> str | None:
@@ -158,15 +171,21 @@ class Layer(Tensors):
 class Network(Tensors):
     """The model as a whole, while its graph is recorded."""
 
-    def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
-        self.config, self.tensors, self.graph = config, tensors, Graph()
+    def __init__(
+        self, config: Config, tensors: Mapping[str, Tensor], adapters: Sequence[Mapping[str, Factors]] = ()
+    ) -> None:
+        """Each of `adapters` has its factors under the names of the matrices, without ".weight"."""
+        self.config, self.tensors, self.adapters, self.graph = config, tensors, adapters, Graph()
         #: The names of the tensors that have been read, and the starts of those that are known not to matter.
         self.used: set[str] = set()
         self.ignored: set[str] = set()
         super().__init__(weakref.proxy(self), "")  # a cycle would keep the file mapped
         self.width = config.integer("embedding_length", least=1, most=MAX_WIDTH)
-        self.embeddings = self.matrix("token_embd", None, self.width)
         self._per_block: dict[str, list[int]] = {}
+
+    @cached_property
+    def embeddings(self) -> Matrix:
+        return self.matrix("token_embd", None, self.width)
 
     @cached_property
     def epsilon(self) -> float:
@@ -198,9 +217,10 @@ class Network(Tensors):
             self._per_block[key] = self.config.integers(key, most=MAX_WIDTH)
         return self._per_block[key]
 
-    def embed(self, table: Matrix | None = None) -> Value:
+    def embed(self, table: Matrix | None = None, by_position: bool = False) -> Value:
+        """A table's row for each token: that of its id, or of its position."""
         table = table or self.embeddings
-        rows = self.graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,))
+        rows = self.graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,), boundary=0, by_position=by_position)
         return rows.named(table.name.removesuffix(".weight"))
 
     def layers(self, drafts: bool = False) -> Iterator[Layer]:

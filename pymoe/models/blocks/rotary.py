@@ -54,7 +54,15 @@ def rotary(
         magnitude = _yarn_magnitude(config) * config.real("rope.scaling.attn_factor", 1)
     elif kind != "none":
         raise ModelError(f"{config.full_key('rope.scaling.type')} is {kind!r}; expected none, linear or yarn")
-    return Rope(tuple(frequencies.tolist()), adjacent, magnitude)
+    return Rope(tuple(frequencies.tolist()), adjacent, magnitude, axes=_axes(config, len(frequencies)))
+
+
+def _axes(config: Config, pairs: int) -> tuple[int, ...]:
+    """Qwen's multimodal RoPE deals the pairs to time, rows and columns in turn, until each has its section's count."""
+    if "rope.dimension_sections" not in config:
+        return ()
+    sections = config.listed("rope.dimension_sections", 3)
+    return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
 
 
 def llama3_divisors(s: Settings) -> np.ndarray | None:

@@ -55,7 +55,8 @@ class Follower:
         source = self._source if task.source == self._first_source else task.source
         threads = group.default_threads if self._own_threads or task.threads is None else task.threads
         try:
-            engine = Engine(resolve(source, override_kv=task.override_kv), threads, task.override_kv, task.cache_types)
+            path = resolve(source, override_kv=task.override_kv)
+            engine = Engine(path, threads, task.override_kv, task.cache_types, adapters=task.adapters)
             task.placement.apply(engine, shares=share(engine, group), processes=group.neighbours)
         except (PymoeError, OSError, MemoryError) as error:
             return str(error) or "out of memory"

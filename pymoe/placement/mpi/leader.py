@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from pymoe.adapters.choice import AdapterPaths
 from pymoe.engine.engine import Engine
 from pymoe.engine.head import OutputHead
 from pymoe.engine.product import Product
@@ -54,6 +55,7 @@ class Leader:
         override_kv: Mapping[str, Any] | None,
         cache_types: tuple[str, str],
         placement: Placement,
+        adapters: AdapterPaths,
         settle: Callable[[Engine, set[Matrix], int], Settled],
     ) -> tuple[Engine, Settled]:
         """Every rank opens its copy of `source`, which is at `path` here, and all must turn out to be the same.
@@ -63,10 +65,13 @@ class Leader:
         if placement.prefer_resident:
             raise InputError("ranks must route alike, so experts that are in memory cannot be preferred under MPI")
         group, ticket = self.group, self.ticket()
-        engine = Engine(path, group.default_threads if threads is None else threads, override_kv, cache_types)
+        count = group.default_threads if threads is None else threads
+        engine = Engine(path, count, override_kv, cache_types, adapters=adapters)
+        if engine.graph.whole_sequence:
+            raise InputError(f"{path} is an encoder, which is not shared among ranks")
         runner, whole = engine.runner, engine.runner.head
         with self._turn():
-            self._order(Open(ticket.number, source, threads, override_kv, cache_types, placement))
+            self._order(Open(ticket.number, source, threads, override_kv, cache_types, placement, adapters))
             try:
                 shares = share(engine, group)
                 runner.head = _SharedHead(self, ticket, whole, runner.logits.op.matrices[0], engine.store)

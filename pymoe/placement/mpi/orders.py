@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pymoe._version import __version__
+from pymoe.adapters.choice import AdapterPaths
 from pymoe.engine.engine import Engine
 from pymoe.engine.step import Taps
 from pymoe.engine.stretches import Patch
@@ -23,6 +24,7 @@ class Open(NamedTuple):
     override_kv: Mapping[str, Any] | None
     cache_types: tuple[str, str]
     placement: Placement
+    adapters: AdapterPaths
 
 
 class Opened(NamedTuple):
@@ -47,6 +49,9 @@ class Append(NamedTuple):
     tentative: int
     patches: Sequence[Patch]
     records: bool
+    adapter: int | None
+    together: bool
+    grids: np.ndarray | None
 
 
 class Step(NamedTuple):
@@ -81,5 +86,6 @@ def traits(engine: Engine) -> dict[str, str]:
         "version of pymoe": __version__,
         "weights": engine.file.fingerprint[:12],
         "metadata": hashlib.sha256(repr(sorted(keys)).encode()).hexdigest()[:12],
+        "adapters": " ".join(key[:12] for key in engine.adapters.numbers),
         "instruction set (PYMOE_ISA chooses it)": engine.store.kernels.name,
     }

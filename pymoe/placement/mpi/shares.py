@@ -72,7 +72,8 @@ def _keep_rows(matrix: Matrix, rows: int, starts: Starts) -> Matrix:
     def cut(wholes: np.ndarray | Sequence[np.ndarray]) -> list[np.ndarray]:
         return [whole[starts.get(expert, 0) :][:rows] for expert, whole in enumerate(wholes)]
 
-    return _share(matrix, cut(matrix.slices), None if matrix.bias is None else np.stack(cut(matrix.bias)), starts)
+    bias = None if matrix.bias is None else np.stack(cut(matrix.bias))
+    return _share(matrix, cut(matrix.slices), bias, matrix.adapters_after(lambda a, b: (a, np.stack(cut(b)))), starts)
 
 
 def _keep_columns(matrix: Matrix, columns: int, starts: Starts) -> Matrix:
@@ -80,8 +81,13 @@ def _keep_columns(matrix: Matrix, columns: int, starts: Starts) -> Matrix:
     if matrix.bias is not None:  # added once, by whoever has the expert's first block
         bias = np.stack([whole * (starts.get(expert) == 0) for expert, whole in enumerate(matrix.bias)])
     slices = [whole[:, size(starts.get(expert, 0)) :][:, : size(columns)] for expert, whole in enumerate(matrix.slices)]
-    return _share(matrix, slices, bias, starts)
+
+    def cut(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.stack([whole[:, starts.get(expert, 0) :][:, :columns] for expert, whole in enumerate(a)]), b
+
+    return _share(matrix, slices, bias, matrix.adapters_after(cut), starts)
 
 
-def _share(matrix: Matrix, slices: list[np.ndarray], bias: np.ndarray | None, starts: Starts) -> Matrix:
-    return replace(matrix, slices=slices, bias=bias, absent=frozenset(range(matrix.count)).difference(starts))
+def _share(matrix: Matrix, slices: list[np.ndarray], bias: np.ndarray | None, adapters: tuple, starts: Starts) -> Matrix:
+    absent = frozenset(range(matrix.count)).difference(starts)
+    return replace(matrix, slices=slices, bias=bias, adapters=adapters, absent=absent)

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading them, and choosing among them."""
