@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pymoe.adapters.choice import Lora
 from pymoe.chat.values import Tools
 from pymoe.engine.engine import Engine
 from pymoe.engine.session_file import read_session
@@ -30,12 +31,16 @@ from pymoe.quality.perplexity import Quality, compare
 from pymoe.quality.prune import Pruning, prune
 from pymoe.quality.report import Tuning, tune
 from pymoe.results import Activity, Completion, Reply
+from pymoe.retrieval import Retrieval
 from pymoe.schedules.rules import ExpertLayers, Experts, PerExpert, PerLayer
 from pymoe.schedules.schedule import Schedule
 from pymoe.session import Session, check_fit
 from pymoe.text.tokenizer import Tokenizer
 from pymoe.tracing.recording import record_trace, record_values
 from pymoe.tracing.trace import Trace, Traces
+
+if TYPE_CHECKING:
+    from pymoe.vision.sight import Sight
 
 
 class Model(Sealed):
@@ -52,6 +57,8 @@ class Model(Sealed):
     #: The routing that the file gives, and for each block with experts, the most that a token can run.
     file_schedule: Schedule
     expert_limits: Mapping[int, int]
+    #: The names of the LoRA adapters that it was loaded with. A call's `lora` is one of them, or False for none.
+    adapters: tuple[str, ...]
 
     def __init__(
         self,
@@ -65,6 +72,7 @@ class Model(Sealed):
         cache_dir_size: int | str | None = None,
         chat_template: str | None = None,
         drafts: DraftSources | None = None,
+        find_sight: "Callable[[], Sight | None]" = lambda: None,
         reopen: "Callable[[], Model] | None" = None,
     ) -> None:
         """`reopen` loads the model again with the same settings. It is what a pickle holds."""
@@ -73,7 +81,9 @@ class Model(Sealed):
             raise InputError("cache_dir_size is given without cache_dir")
         disk_bytes = DEFAULT_BYTES if cache_dir_size is None else parse_size(cache_dir_size, "cache_dir_size")
         files = None if cache_dir is None else PrefixFiles(engine, cache_dir, disk_bytes)
-        self._open: Generator | None = Generator(engine, parallel, cache_bytes, chat_template, drafts, files)
+        self._open: Generator | None = Generator(
+            engine, parallel, cache_bytes, chat_template, drafts, files, find_sight
+        )
         self._reopen, self._ctx_size = reopen, engine.context_size(ctx_size)
         vars(self).update(
             path=engine.file.path,
@@ -81,6 +91,7 @@ class Model(Sealed):
             vocab_size=engine.vocab_size,
             threads=engine.runner.workers.count,
             file_schedule=engine.file_schedule,
+            adapters=engine.adapters.names,
             expert_limits={layer: mixture.limit for layer, mixture in engine.graph.mixtures.items()},
         )
         self._schedule = engine.default_schedule if expert_layers is None else engine.rules.make(expert_layers)
@@ -179,15 +190,53 @@ class Model(Sealed):
         add: Patches | None = None,
         replace: Patches | None = None,
         replay: Replay = None,
+        lora: Lora = None,
     ) -> np.ndarray:
         """float32 [len(ids), vocabulary], from an empty context.
 
         `add` and `replace` patch the values that `tap` reads. With `replay`, each token runs a trace's experts.
         """
-        tokens, runner, schedule = token_list(ids), self._engine().runner, self.make_schedule(expert_layers)
+        tokens, runner = token_list(ids), self._engine().runner
         check_fit(len(tokens), self.ctx_size)
-        stretches = Steering(runner.graph, schedule, None, add, replace, replay).stretches(tokens)
-        return runner.evaluate(runner.steer(runner.context(schedule), stretches), tokens, len(tokens))
+        steering = self._steering(expert_layers, lora, add, replace, replay)
+        context = runner.steer(runner.context(steering.schedule), steering.stretches(tokens))
+        return runner.evaluate(context, tokens, len(tokens))
+
+    def embed(
+        self,
+        texts: Iterable[Text],
+        expert_layers: ExpertLayers | None = None,
+        *,
+        dimensions: int | None = None,
+        pooling: str | None = None,
+        truncate: bool = False,
+        lora: Lora = None,
+    ) -> np.ndarray:
+        """float32 [texts, width], each of length 1. They are pooled as the model says, unless `pooling` does.
+
+        `dimensions` keeps the first so many. A text that is longer than `ctx_size` is refused, or cut with `truncate`.
+        """
+        given = [text if isinstance(text, str) else token_list(text) for text in _listed(texts, "texts")]
+        return self.retrieval(expert_layers, truncate, lora).embed(given, pooling, dimensions)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        expert_layers: ExpertLayers | None = None,
+        *,
+        truncate: bool = False,
+        lora: Lora = None,
+    ) -> list[float]:
+        """For each document in order, the logit of its answering the query. Higher is better."""
+        documents = _listed(documents, "documents")
+        for text in (text for text in (query, *documents) if not isinstance(text, str)):
+            raise InputError(f"the query or a document is {text!r:.60}; expected a string")
+        return self.retrieval(expert_layers, truncate, lora).rerank(query, documents)
+
+    def retrieval(self, expert_layers: ExpertLayers | None, truncate: bool, lora: Lora) -> Retrieval:
+        """As `engine`, no part of the public interface."""
+        return Retrieval(self._engine(), self._steering(expert_layers, lora), self.ctx_size, truncate)
 
     def score(
         self,
@@ -200,6 +249,7 @@ class Model(Sealed):
         replace: Patches | None = None,
         cache_prompt: bool = True,
         cache_salt: str | None = None,
+        lora: Lora = None,
     ) -> list[float]:
         """The summed log-probability of each continuation. The context is evaluated once, as a prompt."""
         if not (start := self._tokens(context)):
@@ -214,6 +264,7 @@ class Model(Sealed):
             replace=replace,
             cache_prompt=cache_prompt,
             cache_salt=cache_salt,
+            lora=lora,
         )
         streams = generator.complete(prompts, request, self.make_schedule(expert_layers), self.ctx_size, len(start))
         results(streams)
@@ -221,18 +272,22 @@ class Model(Sealed):
 
     def trace(
         self,
-        ids: Text,
+        ids: Text | Messages,
         expert_layers: ExpertLayers | None = None,
         *,
         max_tokens: int | None = 0,
         stop: Stops = None,
         **options: Any,
     ) -> Trace:
-        """The routing of a text or its ids, and of up to `max_tokens` more that are generated as by `generate`."""
+        """The routing of a text, its ids or a conversation, and of up to `max_tokens` more that are generated."""
         options = without(options, "n", "score_from", "logprobs", "top_logprobs", "return_routed_experts")
-        request = Request.of(options | {"max_tokens": max_tokens, "stop": stop}, is_chat=False)
-        schedule = self.make_schedule(expert_layers)
-        return record_trace(self._generator(), self._tokens(ids), schedule, request, self.ctx_size)
+        given: Any = ids
+        is_chat = isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given[:1])
+        request = Request.of(options | {"max_tokens": max_tokens, "stop": stop}, is_chat)
+        generator, schedule = self._generator(), self.make_schedule(expert_layers)
+        prompt = generator.render(given, request, self.ctx_size) if is_chat else None
+        tokens, pictures = self._tokens(prompt.ids if prompt else given), prompt.pictures if prompt else ()
+        return record_trace(generator, tokens, pictures, schedule, request, self.ctx_size)
 
     def trace_many(self, texts: Iterable[Text], expert_layers: ExpertLayers | None = None, **options: Any) -> Traces:
         return Traces(self.trace(text, expert_layers, **options) for text in _listed(texts, "texts"))
@@ -246,18 +301,25 @@ class Model(Sealed):
         add: Patches | None = None,
         replace: Patches | None = None,
         replay: Replay = None,
+        lora: Lora = None,
     ) -> dict[str, np.ndarray]:
         """The intermediate values whose names match a shell pattern, such as `blk.*.out`, from an empty context.
 
         Each is float32 [tokens, width], or [tokens, heads, width] where it has several heads. Patches show in them.
         """
-        steering = Steering(self._engine().graph, self.make_schedule(expert_layers), None, add, replace, replay)
+        steering = self._steering(expert_layers, lora, add, replace, replay)
         return record_values(self._engine(), self._tokens(ids), patterns, steering)
 
-    def session(self, expert_layers: ExpertLayers | None = None, ctx_size: int | None = None) -> Session:
-        schedule = self.make_schedule(expert_layers)
-        context = self._engine().runner.context(schedule)
-        return Session(self._generator, context, Stretches.of(schedule), schedule, self._size(ctx_size))
+    def session(
+        self, expert_layers: ExpertLayers | None = None, ctx_size: int | None = None, *, lora: Lora = None
+    ) -> Session:
+        """An empty sequence, to add tokens to. Its adapter is fixed."""
+        engine, schedule = self._engine(), self.make_schedule(expert_layers)
+        engine.runner.refuse_encoder()
+        context, adapter = engine.runner.context(schedule), engine.adapters.key(lora)
+        return Session(
+            self._generator, context, Stretches.of(schedule, adapter), schedule, adapter, self._size(ctx_size)
+        )
 
     def load_session(self, path: str | os.PathLike[str], ctx_size: int | None = None) -> Session:
         """A session as `Session.save` left it, with its routing. It must come from this model, opened alike."""
@@ -448,6 +510,17 @@ class Model(Sealed):
 
     def _engine(self) -> Engine:
         return self._generator().engine
+
+    def _steering(
+        self,
+        expert_layers: ExpertLayers | None,
+        lora: Lora,
+        add: Patches | None = None,
+        replace: Patches | None = None,
+        replay: Replay = None,
+    ) -> Steering:
+        engine, schedule = self._engine(), self.make_schedule(expert_layers)
+        return Steering(engine.graph, schedule, None, add, replace, replay, engine.adapters.key(lora))
 
     def _size(self, ctx_size: int | None) -> int:
         return self.ctx_size if ctx_size is None else self._engine().context_size(ctx_size)

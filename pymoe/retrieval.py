@@ -67,7 +67,10 @@ class Retrieval:
             bodies = (self._ids(document, specials=True) for document in documents)
         else:
             question = str(self._engine.metadata.get("tokenizer.chat_template.rerank", _QUESTION))
-            (start, _, middle), end = question.partition("{document}")[0].partition("{query}"), question.partition("{document}")[2]
+            (start, _, middle), end = (
+                question.partition("{document}")[0].partition("{query}"),
+                question.partition("{document}")[2],
+            )
             cut = start.rfind(">\n") + 1  # past the last marker, text is tokenized together, and holds no markers
             opening, closing = self._tokenizer.encode(start[:cut]), self._ids(end, specials=True)
             bodies = (self._ids(start[cut:] + query + middle + document, specials=False) for document in documents)
@@ -170,4 +173,6 @@ class Retrieval:
 
 
 def _with_second_type(piece: Piece, second: int, change: np.ndarray) -> Piece:
-    return piece._replace(patches=(Patch("token_embd", True, (np.arange(len(piece.ids)) >= second)[:, None, None] * change),))
+    return piece._replace(
+        patches=(Patch("token_embd", True, (np.arange(len(piece.ids)) >= second)[:, None, None] * change),)
+    )

@@ -151,7 +151,9 @@ class Session(Sealed):
         """A session that goes its own way from here. The two share memory for as long as they can."""
         with self._lock():
             state = self._state._replace(context=self._state.context.fork())
-            other = Session(self._generator, state.context, state.stretches, self._schedule, self._adapter, self.ctx_size)
+            other = Session(
+                self._generator, state.context, state.stretches, self._schedule, self._adapter, self.ctx_size
+            )
             other._state = state
         return other
 
@@ -162,7 +164,14 @@ class Session(Sealed):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the model's and the tokens, which are evaluated again with the next ones."""
-        return _unpickled, (self._generator, self.tokens, self._state.stretches, self._schedule, self._adapter, self.ctx_size)
+        return _unpickled, (
+            self._generator,
+            self.tokens,
+            self._state.stretches,
+            self._schedule,
+            self._adapter,
+            self.ctx_size,
+        )
 
     def rewind(self, length: int) -> None:
         """Keep the first `length` tokens. What a cache has forgotten is evaluated again with the next tokens."""
@@ -199,7 +208,12 @@ class Session(Sealed):
 
 
 def _unpickled(
-    generator: Callable[[], Generator], tokens: list[int], stretches: Stretches, schedule: Schedule, adapter: str, ctx_size: int
+    generator: Callable[[], Generator],
+    tokens: list[int],
+    stretches: Stretches,
+    schedule: Schedule,
+    adapter: str,
+    ctx_size: int,
 ) -> Session:
     session = Session(generator, generator().engine.runner.context(schedule), stretches, schedule, adapter, ctx_size)
     session._state = session._state._replace(owed=tokens)

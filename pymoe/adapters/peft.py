@@ -81,7 +81,9 @@ class _Reader:
         if _STACKED.fullmatch(stem):
             yield from self._of_experts(module, block, a, b)
             return
-        rule = self._family.tensors.get(stem) or DECODER.get(stem) or ("ffn_gate_inp" if _ROUTER.fullmatch(stem) else "")
+        rule = (
+            self._family.tensors.get(stem) or DECODER.get(stem) or ("ffn_gate_inp" if _ROUTER.fullmatch(stem) else "")
+        )
         if not rule:
             raise ModelError(f"{self._folder} changes {module:.120}, which pymoe cannot adapt in this model")
         b = b * self._scale(module, len(a))
@@ -91,7 +93,9 @@ class _Reader:
         for target, transform in rule.items():
             if not (places := self._places(transform, len(b), a.shape[1])):
                 raise ModelError(f"{self._folder} changes {module:.120}, which pymoe cannot adapt in this model")
-            slices = [(b[rows].T, a[:, columns].T) if turned else (a[:, columns], b[rows]) for rows, columns, turned in places]
+            slices = [
+                (b[rows].T, a[:, columns].T) if turned else (a[:, columns], b[rows]) for rows, columns, turned in places
+            ]
             yield Factors(f"{block}.{target}".removesuffix(".weight"), *map(np.stack, zip(*slices, strict=True)))
 
     def expert_shape(self, block: str) -> tuple[int, ...]:

@@ -22,8 +22,12 @@ def images_in(messages: Any) -> Iterator[tuple[Any, str]]:
         content = message.get("content") if isinstance(message, Mapping) else None
         for number, part in enumerate(content if isinstance(content, list | tuple) else ()):
             if is_image(part):
-                given = next((part[key] for key in ("image_url", "image", "url") if key in part), None)
-                yield given.get("url") if isinstance(given, Mapping) else given, f"messages[{index}].content[{number}]"
+                yield image_of(part), f"messages[{index}].content[{number}]"
+
+
+def image_of(part: Mapping[str, Any]) -> Any:
+    given = next((part[key] for key in ("image_url", "image", "url") if key in part), None)
+    return given.get("url") if isinstance(given, Mapping) else given
 
 
 def is_image(part: Any) -> bool:

@@ -31,7 +31,11 @@ def pooling_keys(folder: Path) -> Keys:
         raise ModelError(f"{path} puts its Pooling outside the checkpoint's folder")
     pooling, encoder, model = (
         Settings(read_json(folder / name, required="Pooling" in name), folder / name)
-        for name in (f"{modules['Pooling']}/config.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+        for name in (
+            f"{modules['Pooling']}/config.json",
+            "sentence_bert_config.json",
+            "config_sentence_transformers.json",
+        )
     )
     modes = [name.removeprefix("pooling_mode_") for name, on in pooling.values.items() if "_mode_" in name and on]
     modes = modes or [str(pooling.values.get("pooling_mode"))]

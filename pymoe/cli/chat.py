@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pymoe.cli.companions import add_companion_arguments
 from pymoe.cli.console import note
 from pymoe.cli.options import add_model_argument, add_running_arguments, chosen_schedule, open_model, routing_of
 from pymoe.cli.replies import (
@@ -28,6 +29,7 @@ _HELP = """\
 /experts [SPEC]  show or change the schedule: 4, or 8,8,4,... or 0-7:8,9-20:4, or a file
 /system [TEXT]   show or change the system message
 /read FILE       put a file's text in front of the next message
+/image FILE      put an image in front of the next message
 /regen           answer the last message again
 /save FILE       write the conversation as JSON
 /clear           start a new conversation
@@ -38,6 +40,7 @@ Ctrl-C stops a reply. A line that ends in \\ goes on in the next."""
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser, optional=True, flags=True)
     add_reply_arguments(parser)
+    add_companion_arguments(parser)
     add_running_arguments(parser)
 
 
@@ -47,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         "/experts": chat.change_schedule,
         "/system": chat.change_system,
         "/read": chat.read,
+        "/image": chat.show_image,
         "/regen": lambda _: chat.regenerate(),
         "/save": chat.save,
         "/clear": lambda _: chat.clear(),
@@ -114,6 +118,7 @@ class _Chat:
     def clear(self) -> None:
         self._history: list[dict[str, Any]] = []
         self._attached: list[str] = []
+        self._images: list[dict[str, Any]] = []
 
     def change_schedule(self, spec: str) -> None:
         if spec:
@@ -126,6 +131,14 @@ class _Chat:
 
     def read(self, name: str) -> None:
         self._attached.append(read_text(path := _path(name)))
+        self._inputs.append(path)
+        note(f"{path} goes with the next message")
+
+    def show_image(self, name: str) -> None:
+        """The message holds the image itself, so that the file may change, and the conversation be saved."""
+        if not (sight := self._model.generator.sight):
+            raise InputError("the model has no vision encoder; give one with --mmproj")
+        self._images.append({"type": "image_url", "image_url": {"url": sight.read(path := _path(name), name).url}})
         self._inputs.append(path)
         note(f"{path} goes with the next message")
 
@@ -143,8 +156,10 @@ class _Chat:
         self._reply(self._history[:-1])
 
     def answer(self, text: str) -> None:
-        self._reply([*self._history, {"role": "user", "content": "\n\n".join([*self._attached, text])}])
-        self._attached = []
+        text = "\n\n".join([*self._attached, text])
+        content = [*self._images, {"type": "text", "text": text}] if self._images else text
+        self._reply([*self._history, {"role": "user", "content": content}])
+        self._attached, self._images = [], []
 
     def _reply(self, messages: list[dict[str, Any]]) -> None:
         stream = self._model.stream_chat(self._system + messages, **self._options)

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--type", type=str.upper, choices=RECIPES, help=f"how to store weights (default {DEFAULT_TYPE})"
     )
     parser.add_argument("-t", "--threads", type=int, metavar="N", help="threads (default: one for each core)")
+    parser.add_argument("--mmproj", dest="is_encoder", action="store_true", help="write the vision encoder instead")
     add = parser.add_argument_group("rounding by importance", "Slower, and better for the same size.").add_argument
     add("-f", "--file", metavar="TEXT", help="a file of calibration text, or - for standard input")
     add("--calibrate", action="store_true", help="use the built-in calibration text")
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pymoe.convert.conversion import Conversion
     from pymoe.convert.imatrix import ImportanceFile
+    from pymoe.vision.conversion import convert_encoder, encoder_type
 
     sizes = {
         name: None if (text := getattr(args, name)) is None else parse_size(text, f"--{name.replace('_', '-')}")
@@ -53,13 +55,19 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--chart draws the choices of a budget; give --bytes-per-token, --size or --max-kl")
     check_chart(args)
     text, source = None if args.file is None else text_argument(args), Source.parse(args.source, args.type)
-    calibrates, type = has_goal or args.calibrate or text is not None, args.type or source.type
+    calibrates = has_goal or args.calibrate or text is not None
+    if args.is_encoder and (calibrates or args.imatrix):
+        raise InputError("a vision encoder is rounded plainly; leave out the flags for importance and budgets")
     path, name = source.fetch(progress=True), None if source.is_local else source.place
-    conversion = Conversion(path, type, args.threads, progress=True, name=name)
+    type = args.type or source.type_for(path)
+    if args.is_encoder:
+        convert_encoder(path, args.output, type := encoder_type(type))
+    else:
+        conversion = Conversion(path, type, args.threads, progress=True, name=name)
+        if not calibrates:
+            importance = None if args.imatrix is None else ImportanceFile(args.imatrix, conversion.weights)
+            conversion.write(args.output, importance)
     if not calibrates:
-        conversion.write(
-            args.output, None if args.imatrix is None else ImportanceFile(args.imatrix, conversion.weights)
-        )
         note(f"wrote {args.output}: {type}, {os.path.getsize(args.output) / 1e6:,.1f} MB")
         if args.json:
             print_json({"size": os.path.getsize(args.output)})

@@ -13,7 +13,8 @@ _WITHOUT_EFFECT = {
     """,
     "pymoe always works that way": """
         --jinja -fa? --flash-attn? -cb --cont-batching -kvu --kv-unified --metrics --slots --no-context-shift
-        --cache-prompt --no-display-prompt --mmap? -fmoe? -mla= -st --single-turn
+        --embedding --embeddings --rerank --reranking --cache-prompt
+        --no-display-prompt --mmap? -fmoe? -mla= -st --single-turn
     """,
     "pymoe chooses that itself": """
         -b= --batch-size= -ub= --ubatch-size= -tb= --threads-batch= -td= -tbd= --no-mmap --mlock -mmp= -lm=
@@ -45,13 +46,11 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _SWITCH = re.compile(r"on|off|auto|true|false|enabled|disabled|[0-9,]+")
 _REFUSED = """
     -ag -bf -bs -cl -dr -e -embd -gan -gaw -hfd -hff -hfrd -hft -jf -lcd -lcs -lzm -mm -mmu -mu -no-kvu -nocb -npl
-    -npp -ns -ntg -oe -pg -pps -ptc -rpc -sp --special --lora --mmproj --grammar --grammar-file --chat-template
-    --no-jinja --prompt-cache --embedding --embeddings
+    -npp -ns -ntg -oe -pg -pps -ptc -rpc -sp --special --lora --mmproj --lora-scaled --grammar --grammar-file --chat-template
+    --no-jinja --prompt-cache --pooling
     --context-shift --kl-divergence --kl-divergence-base --hellaswag
 """
 _INSTEAD = {
-    "--grammar": "--json-schema",
-    "--grammar-file": "--json-schema",
     "--chat-template": "--chat-template-file",
     "--kl-divergence": "--against",
     "--kl-divergence-base": "--against",

@@ -38,6 +38,7 @@ COMMANDS = {
 
 #: The arguments that may name files which a command reads.
 _INPUTS = ("model", "file", "expert_layers", "prompt_expert_layers", "schedules", "against", "imatrix")
+_INPUTS += ("lora", "mmproj", "image")
 _DISTRIBUTED = ("run", "bench", "serve")
 
 # A shell reports death by a signal as 128 plus its number.
@@ -124,7 +125,7 @@ def _dispatch(argv: list[str]) -> int:
 
 def _named_by(args: argparse.Namespace, names: Sequence[str]) -> Iterator[str | None]:
     for value in (getattr(args, name, None) for name in names):
-        yield from value if isinstance(value, list) else [value]
+        yield from value if isinstance(value, list) else [value or None]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import re
 from functools import partial
 from typing import Any
 
+from pymoe.cli.companions import adapters
 from pymoe.cli.console import note
 from pymoe.cli.rope import add_rope_arguments
 from pymoe.engine.engine import Engine
@@ -24,6 +25,7 @@ from pymoe.sources.paths import DEFAULT_MODEL, resolve
 _LOAD_SETTINGS = (
     *("threads", "ctx_size", "cache_type_k", "cache_type_v", "memory_budget", "prefer_resident", "repack"),
     *("distributed", "draft", "draft_model", "exact_head", "parallel", "cache_dir", "cache_dir_size"),
+    *("mmproj", "image_max_tokens"),
 )
 
 
@@ -139,7 +141,9 @@ def add_running_arguments(parser: argparse.ArgumentParser, skip: tuple[str, ...]
 def open_model(args: argparse.Namespace, **options: Any) -> Model:
     """Load the model that the flags describe. `options` are keywords of `load`, and beat the flags."""
     settings = {name: getattr(args, name) for name in _LOAD_SETTINGS if hasattr(args, name)}
-    settings = {"draft": "off", "override_kv": parse_overrides(args.override_kv)} | settings | options
+    settings = (
+        {"draft": "off", "override_kv": parse_overrides(args.override_kv), "lora": adapters(args)} | settings | options
+    )
     model = load(args.model, progress=True, **settings)
     engine, reads = model.engine, model.engine.store.reads
     model.schedule = chosen_schedule(args, engine)

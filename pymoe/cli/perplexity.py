@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from pymoe.cli.charts import add_chart_argument, check_chart
+from pymoe.cli.companions import add_companion_arguments
 from pymoe.cli.console import add_text_arguments, print_json, printable, text_argument
 from pymoe.cli.options import (
     add_model_argument,
@@ -55,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_prompt_schedule_argument(parser)
     add_chart_argument(parser)
     add("--json", action="store_true", help="print the figures as JSON")
+    add_companion_arguments(parser, sees=False)
     add_running_arguments(parser, skip=("-c", "--expert-layers"))
     parser.set_defaults(expert_layers=None)
 

@@ -29,6 +29,8 @@ def add_reply_arguments(parser: argparse.ArgumentParser, has_prompt: bool = True
     add("-r", "--reverse-prompt", "--stop", dest="stop", action="append", metavar="TEXT", help="stop here; repeatable")
     add("--ignore-eos", action="store_true", default=None, help="never sample a token that ends the reply")
     add("-j", "--json-schema", type=_json_object, metavar="JSON", help="hold the answer to this schema")
+    add("--grammar", metavar="TEXT", help="hold the answer to this grammar, in GBNF or Lark")
+    add("--grammar-file", metavar="FILE", help="a file that holds one")
     add(
         "-rea",
         "--reasoning",
@@ -69,7 +71,7 @@ def reply_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {"max_tokens": None if args.n_predict < 0 else args.n_predict, "stop": stops}
     schema = None if args.json_schema is None else {"type": "json_schema", "schema": args.json_schema}
     options |= sampling_options(args) | {"ignore_eos": args.ignore_eos, "response_format": schema}
-    options |= {"add": control_vectors(args)}
+    options |= {"add": control_vectors(args), "grammar": _grammar(args)}
     of_chats = {
         "enable_thinking": False if args.reasoning_budget == 0 else {"on": True, "off": False}.get(args.reasoning),
         "reasoning_effort": args.reasoning_effort,
@@ -128,6 +130,14 @@ def show(stream: Stream) -> None:
         note("")
     if not ends_line:
         print(flush=True)
+
+
+def _grammar(args: argparse.Namespace) -> str | None:
+    if args.grammar is None:
+        return None if args.grammar_file is None else read_text(args.grammar_file)
+    if args.grammar_file is not None:
+        raise InputError("both --grammar and --grammar-file are given; expected one")
+    return argument_text(args.grammar, "the text given with --grammar")
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import select
 import stat
 import sys
 
+from pymoe.cli.companions import add_companion_arguments, add_image_argument, question
 from pymoe.cli.console import UsageError, note, print_json, standard_input
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_model, routing_of
 from pymoe.cli.replies import (
@@ -25,6 +26,7 @@ _OF_CHATS = (
     "system_prompt",
     "system_prompt_file",
     "tools",
+    "image",
     "reasoning_effort",
     "chat_template_file",
     "chat_template_kwargs",
@@ -46,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tools", metavar="FILE", help="a JSON list of tools to offer; calls are printed as JSON lines"
     )
     parser.add_argument("--json", action="store_true", help="print the text, its tokens and the speeds as JSON")
+    add_image_argument(parser)
     add_reply_arguments(parser)
+    add_companion_arguments(parser)
     add_running_arguments(parser)
 
 
@@ -54,10 +58,10 @@ def run(args: argparse.Namespace) -> None:
     text = _prompt(args)
     if args.raw and (args.reasoning != "auto" or any(getattr(args, name) is not None for name in _OF_CHATS)):
         raise InputError(
-            "a system message, tools, and the flags for reasoning and templates need the chat template, "
+            "a system message, images, tools, and the flags for reasoning and templates need the chat template, "
             "which --raw leaves out"
         )
-    messages = [*opening_messages(args), {"role": "user", "content": text}]
+    messages = [*opening_messages(args), question(text, args.image)]
     options = reply_options(args) | ({} if args.tools is None else {"tools": read_json(args.tools)})
     with open_model(args, cache_ram=0, chat_template=chat_template(args)) as model:
         _refuse_unread_input(args)
@@ -117,7 +121,14 @@ def _is_piped(args: argparse.Namespace) -> bool:
         status = os.fstat(sys.stdin.fileno())
     except (OSError, ValueError, AttributeError):
         return False
-    named = args.file, args.tools, args.system_prompt_file, args.chat_template_file
+    named = (
+        args.file,
+        args.tools,
+        args.system_prompt_file,
+        args.chat_template_file,
+        args.grammar_file,
+        *(args.image or ()),
+    )
     if any(name and os.path.exists(name) and os.path.samestat(os.stat(name), status) for name in named):
         return False
     return stat.S_IFMT(status.st_mode) in (stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFREG)

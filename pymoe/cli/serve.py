@@ -5,14 +5,16 @@ import logging
 import os
 from importlib.util import find_spec
 
+from pymoe.cli.companions import add_companion_arguments
 from pymoe.cli.console import note
 from pymoe.cli.options import add_model_argument, add_running_arguments, open_model
 from pymoe.cli.replies import add_reply_arguments, chat_template, reply_options
 from pymoe.errors import InputError, PymoeError
 from pymoe.files.sizes import parse_size
 from pymoe.files.text import read_text
+from pymoe.loading import load
 
-_NEEDED = ("markdown_it", "prometheus_client", "pydantic", "starlette", "uvicorn")
+_NEEDED = ("markdown_it", "prometheus_client", "starlette", "uvicorn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="memory for the prefix cache, as 2G or in MiB (default: a quarter of what the weights leave)",
     )
+    add("--embedding-model", metavar="MODEL", help="a second model, for /v1/embeddings")
+    add("--reranker-model", metavar="MODEL", help="another, for /v1/rerank")
     add_reply_arguments(parser, has_prompt=False)
+    add_companion_arguments(parser, names=True)
     add_running_arguments(parser)
 
 
@@ -51,6 +56,7 @@ def run(args: argparse.Namespace) -> None:
     if not all(map(find_spec, _NEEDED)):
         raise PymoeError("the server needs: pip install 'pymoe-runtime[serve]'")
     from pymoe.serve.failures import log
+    from pymoe.serve.search import Search
     from pymoe.serve.server import RequestLog, Server, listen
     from pymoe.serve.service import Service
 
@@ -66,12 +72,21 @@ def run(args: argparse.Namespace) -> None:
     with listen(args.host, args.port) as listener:  # first, since a model may take long to fetch
         model = open_model(args, cache_ram=cache_ram, chat_template=source)
         service = Service(model, args.alias or model.path.stem, args.max_queue, defaults, rescale=args.expert_rescale)
-        server = Server(listener, service, keys, origins, has_page=args.webui)
+        embedder, reranker = (
+            None if name is None else (_short_name(name), load(name, threads=model.threads, progress=True, cache_ram=0))
+            for name in (args.embedding_model, args.reranker_model)
+        )
+        server = Server(listener, service, keys, origins, args.webui, Search(service, embedder, reranker))
         log.addHandler(RequestLog())
         log.setLevel(logging.INFO)
         if not server.is_local and not keys:
             note("warning: other machines can reach this server, and it has no --api-key")
         server.run_until_stopped(lambda: note(f"serving {service.name} at {server.url}"))
+
+
+def _short_name(source: str) -> str:
+    """A model's name in the API, which shows no folder of this machine."""
+    return os.path.basename(os.path.abspath(source)).removesuffix(".gguf") if os.path.exists(source) else source
 
 
 def _api_keys(args: argparse.Namespace) -> list[str]:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from pymoe.cli.companions import add_companion_arguments, add_image_argument, question
 from pymoe.cli.console import add_text_arguments, note, text_argument
 from pymoe.cli.options import (
     add_model_argument,
@@ -24,14 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n", "--n-predict", type=int, default=0, metavar="N", help="also generate up to N tokens, greedily"
     )
     parser.add_argument("--chat", action="store_true", help="put the text in the chat template, as a user's message")
+    add_image_argument(parser)
     add_prompt_schedule_argument(parser)
+    add_companion_arguments(parser)
     add_running_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     write, text = writer_for(args.output), text_argument(args)
     with open_model(args) as model, write_whole(args.output) as file:
-        prompt = model.apply_template([{"role": "user", "content": text}]) if args.chat else text
+        prompt = [question(text, args.image)] if args.chat or args.image else text
         trace = model.trace(prompt, max_tokens=args.n_predict, temperature=0)
         write(trace, file)
         routing = routing_of(model)

@@ -75,15 +75,29 @@ def _encoders_keys(checkpoint: Description, tokenizer: Tokenizer) -> dict[str, A
     (tokens, types), frame = _tokens(checkpoint, tokenizer, "gpt2"), tokenizer.encode("").ids
     if len(frame) != 2 or (kind := type(tokenizer.model).__name__) not in ("WordPiece", "Unigram"):
         raise ModelError(f"{path} is not a WordPiece or Unigram tokenizer with a token before and after each text")
-    keys = {"pre": "default", "token_type": types, "token_type_count": checkpoint.settings.count("type_vocab_size", default=1)}
+    keys = {
+        "pre": "default",
+        "token_type": types,
+        "token_type_count": checkpoint.settings.count("type_vocab_size", default=1),
+    }
     keys |= {"bos_token_id": frame[0], "eos_token_id": frame[1], "seperator_token_id": frame[1]}
     keys |= {"add_bos_token": True, "add_eos_token": True}
     if kind == "WordPiece":
         normalizer.expect(type="BertNormalizer", clean_text=True, handle_chinese_chars=True)
         lowercase, plain = normalizer.flag("lowercase", True), (types == TokenType.NORMAL).tolist()
-        pieces = [t if not is_plain else t[2:] if t.startswith("##") else f"▁{t}" for t, is_plain in zip(tokens, plain, strict=True)]
-        keys |= {"normalizer.lowercase": lowercase, "normalizer.strip_accents": normalizer.flag("strip_accents", lowercase)}
-        return keys | {"model": "bert", "tokens": pieces, "unknown_token_id": tokenizer.token_to_id(model.text("unk_token")) or 0}
+        pieces = [
+            t if not is_plain else t[2:] if t.startswith("##") else f"▁{t}"
+            for t, is_plain in zip(tokens, plain, strict=True)
+        ]
+        keys |= {
+            "normalizer.lowercase": lowercase,
+            "normalizer.strip_accents": normalizer.flag("strip_accents", lowercase),
+        }
+        return keys | {
+            "model": "bert",
+            "tokens": pieces,
+            "unknown_token_id": tokenizer.token_to_id(model.text("unk_token")) or 0,
+        }
     scores = np.full(len(tokens), -10000, np.float32)
     scores[: len(model.entries("vocab"))] = [score for _, score in model.entries("vocab")][: len(tokens)]
     for step in normalizer.entries("normalizers", [normalizer.values]):

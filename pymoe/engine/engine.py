@@ -57,7 +57,9 @@ class Engine:
         #: The longest context that may be asked for, and the usual one.
         self.most_context = self.graph.whole_sequence or MAX_CONTEXT
         length = self.config.integer("context_length", least=1)
-        self.context_length = min(length, self.config.integer("pooling.text_length", length, least=1), self.most_context)
+        self.context_length = min(
+            length, self.config.integer("pooling.text_length", length, least=1), self.most_context
+        )
         self._check_vocabulary()
 
         #: The file's own routing, and that with overrides: what a schedule's ranges are laid over.

@@ -229,11 +229,19 @@ class Runner:
         if context.stretches:
             assert stop <= context.stretches.end_of(start)
             whole = context.stretches.at(start)
-            stretch, picture, rows = whole.part(start, stop), whole.picture, slice(start - whole.start, stop - whole.start)
+            stretch, picture, rows = (
+                whole.part(start, stop),
+                whole.picture,
+                slice(start - whole.start, stop - whole.start),
+            )
             self._set_schedule(context, stretch.schedule)
             piece = piece._replace(
                 forced=stretch.replay or piece.forced,
-                patches=(*(patch.rows(rows) for patch in (picture.patches if picture else ())), *stretch.patches, *piece.patches),
+                patches=(
+                    *(patch.rows(rows) for patch in (picture.patches if picture else ())),
+                    *stretch.patches,
+                    *piece.patches,
+                ),
                 adapter=self._adapters[stretch.adapter],
                 together=bool(picture and picture.together),
                 grids=context.stretches.grids,

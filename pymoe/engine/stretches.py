@@ -71,7 +71,9 @@ class Stretch:
     @cached_property
     def key(self) -> str:
         """Equal for stretches that evaluate their tokens alike."""
-        digest = hashlib.sha256((self.schedule.key + self.adapter + (self.picture.key if self.picture else "")).encode())
+        digest = hashlib.sha256(
+            (self.schedule.key + self.adapter + (self.picture.key if self.picture else "")).encode()
+        )
         for *what, array in (*self.patches, *self.replay.items()):
             digest.update(repr((what, array.shape)).encode() + array.tobytes())
         return digest.hexdigest()

@@ -80,7 +80,9 @@ class ModelFile:
         self.tensors = _gather_tensors(shards)
         kinds = (str(self.metadata.get(key)) for key in ("general.architecture", "general.type"))
         if (kind := next((kind for kind in kinds if kind in _COMPANIONS), None)) != companion:
-            found, expected = (_COMPANIONS.get(each or "", "the language model's own file") for each in (kind, companion))
+            found, expected = (
+                _COMPANIONS.get(each or "", "the language model's own file") for each in (kind, companion)
+            )
             raise ModelError(f"{self.path} is {found}; expected {expected}")
 
     @cached_property

@@ -93,7 +93,9 @@ class ChatWriter(Writer):
 
     def result(self, **facts: Any) -> Reply:
         content, reasoning = "".join(self._content), "".join(self._reasoning)
-        return Reply(content, reasoning, list(self.calls), stop=self.stops.stopped, parsed=self._parsed(content), **facts)
+        return Reply(
+            content, reasoning, list(self.calls), stop=self.stops.stopped, parsed=self._parsed(content), **facts
+        )
 
     def _by_control_tokens(self, text: str) -> list[tuple[str, bool]]:
         """The pieces of a text, each with whether it is a control token."""

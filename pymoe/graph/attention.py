@@ -85,7 +85,9 @@ def attend(
     inputs = queries, None if sinks is None else graph.constant(sinks.reshape(heads, 1)), picks and picks.entries, near
     options = {"picks": picks.entries.width, "run": picks.run // stored["window"].stride} if picks else {}
     options |= {"own_run": 1} if picks and picks.with_own_run else {}
-    return graph.record(Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale, both_ways=both_ways, **options)
+    return graph.record(
+        Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale, both_ways=both_ways, **options
+    )
 
 
 def attend_all(queries: Value, keys: Value, values: Value, scale: float = 0) -> Value:

@@ -28,7 +28,9 @@ def rms(x: Value, epsilon: float, weight: np.ndarray | None = None) -> Value:
             raise x.mismatch(f"a norm of {weight.size} weights meets heads of {x.width} values")
         factors = x.graph.constant(weight.reshape(-1, x.width))
         factors = factors if weight.size == x.size else factors.repeated(x.head_count)
-    return x.graph.record(Kind.NORM, (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon, centres=False)
+    return x.graph.record(
+        Kind.NORM, (x, factors), x.head_count, x.width, divisor=x.width, epsilon=epsilon, centres=False
+    )
 
 
 def layer_norm(x: Value, epsilon: float, weight: np.ndarray, bias: np.ndarray | None = None) -> Value:

@@ -16,7 +16,9 @@ BLOCK_BYTES: int
 #: Space, offset, bytes between tokens, bytes between heads.
 _Place: TypeAlias = tuple[str, int, int, int]
 #: As `pymoe.engine.program.Run`.
-_Run: TypeAlias = tuple[Sequence[int], int, int, int, int, int, int, int, int, Sequence[int], int, bool, np.ndarray | None]
+_Run: TypeAlias = tuple[
+    Sequence[int], int, int, int, int, int, int, int, int, Sequence[int], int, bool, np.ndarray | None
+]
 
 class Kind(IntEnum):
     EMBED = ...

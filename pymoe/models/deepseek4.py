@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from pymoe.checkpoints.names import Keys, Names, decoder_keys, numbered
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight, integers

@@ -71,4 +71,15 @@ EARLY_OLLAMA = Variant(
     lambda config, tensors: "blk.0.ffn_gate_up_exps.weight" in tensors,
     refusal="this gptoss file has the rows of gate and up interleaved in ffn_gate_up_exps; get a newer file",
 )
-FAMILIES = [Family("gpt-oss", gpt_oss, ("GptOssForCausalLM",), keys, TENSORS, variants=(OLLAMA, EARLY_OLLAMA), alternates_gates=True, experts_by_input=True)]
+FAMILIES = [
+    Family(
+        "gpt-oss",
+        gpt_oss,
+        ("GptOssForCausalLM",),
+        keys,
+        TENSORS,
+        variants=(OLLAMA, EARLY_OLLAMA),
+        alternates_gates=True,
+        experts_by_input=True,
+    )
+]

@@ -99,7 +99,9 @@ def _look_up(layer: Layer, longest: int) -> Value:
         (rules, graph.constant(multipliers, np.uint64).repeated(heads)),
         config.integer("ple.eos_token_id"),
     )
-    return graph.record(Kind.EMBED, inputs, heads, table.columns, matrices=(table,), boundary=boundary, by_position=False).named("ngrams")
+    return graph.record(
+        Kind.EMBED, inputs, heads, table.columns, matrices=(table,), boundary=boundary, by_position=False
+    ).named("ngrams")
 
 
 def index_rows(weight: Weight, s: Settings, of_keys: bool) -> Weight:

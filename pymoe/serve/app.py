@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -33,6 +34,7 @@ from pymoe.serve.protocols.completions import Completions
 from pymoe.serve.protocols.messages import Messages, count_tokens
 from pymoe.serve.protocols.responses import Responses
 from pymoe.serve.records import Record
+from pymoe.serve.search import EmbeddingsBody, RerankBody, Search, SearchBody
 from pymoe.serve.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -54,23 +56,27 @@ _OPEN_PATHS = ("/", "/health")
 class App:
     """An ASGI application."""
 
-    def __init__(self, service: Service, access: Access, has_page: bool) -> None:
-        self._service, self._access, self._bodies = service, access, Bodies()
+    def __init__(self, service: Service, search: Search, access: Access, has_page: bool) -> None:
+        self._service, self._access, self._bodies = service, access, Bodies(has_images=bool(service.sight))
+        self._models = partial(service.descriptions, search.others)
         #: Set to end the replies under way, and to take no more.
         self.stopping = asyncio.Event()
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "pymoe-prepare")
+        self._searcher = ThreadPoolExecutor(1, "pymoe-search")  # its work is long, and must not hold up chats
         self._metrics, self._registry = Metrics(service.model), CollectorRegistry()
         self._registry.register(self._metrics)
         routes = [
             self._get("/health", self._health),
             self._get("/metrics", self._exposition),
             self._get("/props", lambda _: json_response(service.properties())),
-            self._get("/v1/models", lambda _: json_response({"object": "list", "data": [service.description()]})),
+            self._get("/v1/models", lambda _: json_response({"object": "list", "data": [*self._models().values()]})),
             self._get("/v1/models/{name:path}", self._model),
             self._get("/tokenizer_info", lambda _: json_response(service.tokenizer_info())),
             *(self._post(path, protocol.body_type, protocol) for path, protocol in PROTOCOLS.items()),
             self._post("/v1/messages/count_tokens", Messages.body_type, count_tokens),
             self._post("/apply-template", Chat.body_type, apply_template),
+            *(self._post(path, EmbeddingsBody, search.embeddings) for path in ("/v1/embeddings", "/embeddings")),
+            *(self._post(path, RerankBody, search.rerank) for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
             self._post("/tokenize", TokenizeBody, Service.tokenize),
             self._post("/detokenize", DetokenizeBody, Service.detokenize),
         ]
@@ -103,6 +109,7 @@ class App:
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        self._searcher.shutdown(cancel_futures=True)
 
     def _get(self, path: str, respond: Callable[[Request], Response]) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -125,7 +132,8 @@ class App:
         async def endpoint(request: Request) -> Response:
             async with self._bodies.read(request) as data:
                 self._check_running()
-                future = self._threads.submit(work, data, request.state.key, request.scope["pymoe.record"])
+                threads = self._searcher if issubclass(kind, SearchBody) else self._threads
+                future = threads.submit(work, data, request.state.key, request.scope["pymoe.record"])
                 return await asyncio.wrap_future(future)
 
         return self._route("POST", path, endpoint)
@@ -156,9 +164,9 @@ class App:
         return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
 
     def _model(self, request: Request) -> Response:
-        if (name := request.path_params["name"]) != self._service.name:
+        if (name := request.path_params["name"]) not in (models := self._models()):
             raise HTTPException(404, f"there is no model {name!r:.80}; this server has {self._service.name!r}")
-        return json_response(self._service.description())
+        return json_response(models[name])
 
 
 async def _no_route(request: Request, error: Any) -> Response:

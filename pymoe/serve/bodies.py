@@ -67,7 +67,33 @@ class CacheOptions(Body):
     prewarm: bool = False
 
 
-class GenerationBody(Body):
+class RoutingBody(Body):
+    """The fields that choose a request's adapter and schedule."""
+
+    #: It may name an adapter, as in vLLM. Any other name is the server's model.
+    model: Any = None
+    lora: Any = None
+    expert_layers: Any = None
+    expert_rescale: bool | None = None
+    expert_floor: Any = None
+    expert_ban: Any = None
+    expert_force: Any = None
+    expert_gain: Any = None
+    expert_bias: Any = None
+    expert_gains: Any = None
+
+
+class StructuredOutputs(Body):
+    """vLLM's."""
+
+    model_config = ConfigDict(extra="forbid")
+    schema_: dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class GenerationBody(RoutingBody):
     """The fields that every protocol takes, whichever it was that named them."""
 
     #: The whole body, as it came.
@@ -80,16 +106,15 @@ class GenerationBody(Body):
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     response_format: dict[str, Any] | None = None
-    json_schema: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | None = Field(None, validation_alias=AliasChoices("json_schema", "guided_json"))
     cache_salt: str | None = Field(None, min_length=1)
     cache_prompt: bool | None = None
     prompt_cache_options: CacheOptions = CacheOptions()
-    expert_layers: Any = None
-    expert_rescale: bool | None = None
-    expert_floor: Any = None
-    expert_ban: Any = None
-    expert_force: Any = None
-    expert_gain: Any = None
+    prompt_expert_layers: Any = None
+    grammar: str | None = Field(None, validation_alias=AliasChoices("grammar", "guided_grammar"))
+    regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
+    guided_choice: list[str] | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
 
     @model_validator(mode="before")
     @classmethod
@@ -102,7 +127,12 @@ class GenerationBody(Body):
         penalties = {name: options.pop(name) for name in ("repeat_penalty", "repetition_penalty")}
         options |= self.named("include_stop_str_in_output", "ignore_eos", "cache_salt", "cache_prompt")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        shapes = self.structured_outputs
+        choices = agreed({"guided_choice": self.guided_choice or None, "structured_outputs.choice": shapes.choice})
+        regexes = {"regex": self.regex or None, "structured_outputs.regex": shapes.regex}
         return options | {
+            "grammar": agreed({"grammar": self.grammar or None, "structured_outputs.grammar": shapes.grammar}),
+            "regex": agreed(regexes | {"choice": "|".join(map(_literally, choices)) if choices else None}),
             "repeat_penalty": agreed(penalties),
             "max_tokens": 0 if self.prompt_cache_options.prewarm else self.max_tokens,
             "stop": stops if self.stop_sequences is None else [*self.stop_sequences, *(stops or ())],
@@ -111,7 +141,8 @@ class GenerationBody(Body):
 
     def formats(self) -> dict[str, Any]:
         """The format of the answer, by each field that can give it."""
-        schema = None if self.json_schema is None else {"type": "json_schema", "schema": self.json_schema}
+        given = agreed({"json_schema": self.json_schema, "structured_outputs.json": self.structured_outputs.schema_})
+        schema = None if given is None else {"type": "json_schema", "schema": given}
         plain = self.response_format == {"type": "text"} and schema  # some clients always send it
         return {"response_format": None if plain else self.response_format, "json_schema": schema}
 
@@ -154,6 +185,24 @@ def parse_body(data: bytes | bytearray, kind: type[Kind]) -> Kind:
         reason = first["msg"].removeprefix("Value error, ")
         found = "missing" if first["type"] == "missing" else f"{first['input']!r:.60}: {reason}"
         raise InputError(f"{name or 'a field'} is {found}") from None
+
+
+def listed_prompts(given: Any, name: str) -> list[str | list[int]]:
+    """A field that holds a text, its ids, or a list of either."""
+
+    def is_prompt(value: Any) -> bool:
+        return isinstance(value, str) or (isinstance(value, list) and all(type(id) is int for id in value))
+
+    if is_prompt(given):
+        return [given]
+    if isinstance(given, list) and all(map(is_prompt, given)):
+        return given
+    raise InputError(f"{name} is {given!r:.60}; expected a text, a list of token ids, or a list of either")
+
+
+def _literally(text: str) -> str:
+    """A regular expression for that text alone."""
+    return "".join(character if character.isalnum() else f"\\x{{{ord(character):x}}}" for character in text)
 
 
 def _not_json(constant: str) -> NoReturn:

@@ -46,10 +46,9 @@ UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
             *("repetition_detection", "reasoning_budget_message", "reasoning_control"),
             *("reasoning_budget_start_tag", "reasoning_budget_end_tag", "reasoning_budget_end_tags"),
             # Grammars
-            *("grammar", "structured_outputs", "structural_tag"),
-            *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+            "structural_tag",
             # Other inputs
-            *("lora", "chat_template", "documents", "prompt_embeds", "vllm_xargs", "extra_params"),
+            *("chat_template", "documents", "prompt_embeds", "vllm_xargs", "extra_params"),
             *("kv_transfer_params", "ec_transfer_params", "spared_tokens", "preserved_tokens"),
             # Other outputs
             *("audio", "n_probs", "post_sampling_probs", "logprob_token_ids", "response_fields", "return_tokens"),
@@ -76,7 +75,7 @@ UNSUPPORTED: dict[str, Callable[[Any], bool]] = {
 HARMLESS = frozenset(
     (
         # Names, accounts and records
-        *("model", "user", "metadata", "client_metadata", "safety_identifier", "request_id", "session_id", "store"),
+        *("user", "metadata", "client_metadata", "safety_identifier", "request_id", "session_id", "store"),
         *("access_programs", "billing_policy", "fallback_credit_token", "storage_routing", "inference_geo"),
         *("diagnostics", "verbose", "timings_per_token"),
         # Hints for speed, caching and delivery

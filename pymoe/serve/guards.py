@@ -15,6 +15,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 MAX_BODY_BYTES = 8 << 20
+#: For a model that takes images. It is the limit of Anthropic's API.
+MAX_IMAGE_BODY_BYTES = 32 << 20
 #: Of all the bodies that are arriving or being prepared. Each counts as at least a 2,048th.
 MAX_TOTAL_BYTES = 128 << 20
 BODY_SECONDS = 60
@@ -56,8 +58,8 @@ def client_salt(key: str | None, salt: str | None) -> str | None:
 class Bodies:
     """Reads requests' bodies, within a limit on their total. Only the event loop uses it."""
 
-    def __init__(self) -> None:
-        self._bytes = 0
+    def __init__(self, has_images: bool) -> None:
+        self._bytes, self._has_images = 0, has_images
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
@@ -68,7 +70,7 @@ class Bodies:
             nonlocal charged
             async for part in request.stream():
                 body.extend(part)
-                _check_size(len(body))
+                self._check_size(len(body))
                 more = max(len(body), MAX_TOTAL_BYTES >> 11) - charged
                 charged, self._bytes = charged + more, self._bytes + more
                 if self._bytes > MAX_TOTAL_BYTES:
@@ -76,7 +78,7 @@ class Bodies:
                     raise HTTPException(503, message, {"Retry-After": "1", "Connection": "close"})
 
         declared = request.headers.get("content-length", "")
-        _check_size(int(declared) if declared.isdecimal() else 0)
+        self._check_size(int(declared) if declared.isdecimal() else 0)
         try:
             try:
                 await asyncio.wait_for(gather(), BODY_SECONDS)
@@ -88,10 +90,9 @@ class Bodies:
             self._bytes -= charged
             body.clear()  # an error's frames may live on
 
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    def _check_size(self, size: int) -> None:
+        if size > (most := MAX_IMAGE_BODY_BYTES if self._has_images else MAX_BODY_BYTES):
+            raise HTTPException(413, f"the body is larger than {most >> 20} MiB")
 
 
 def _names_this_machine(host: str) -> bool:

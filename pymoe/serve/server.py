@@ -17,6 +17,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from pymoe.errors import InputError
 from pymoe.serve.app import App
 from pymoe.serve.guards import Access
+from pymoe.serve.search import Search
 from pymoe.serve.service import Service
 
 # For clients that have stopped reading or sending. Replies under way end after the step in progress.
@@ -89,12 +90,13 @@ class Server(uvicorn.Server):
         keys: Sequence[str] = (),
         origins: tuple[str, ...] = (),
         has_page: bool = True,
+        search: Search | None = None,
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.is_local = ip_address(host).is_loopback
         self._listener = listener
-        self._app = App(service, Access(tuple(keys), origins, self.is_local), has_page)
+        self._app = App(service, search or Search(service), Access(tuple(keys), origins, self.is_local), has_page)
         config = uvicorn.Config(
             self._app,
             interface="asgi3",

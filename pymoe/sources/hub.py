@@ -16,7 +16,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from pymoe.checkpoints.safetensors import INDEX, WHOLE, read_index, refuse_adapter
+from pymoe.checkpoints.safetensors import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, INDEX, WHOLE, read_index, refuse_adapter
 from pymoe.convert.checkpoint import Checkpoint, Description
 from pymoe.convert.recipes import recipe_named
 from pymoe.convert.vocabulary import sampling_keys, vocabulary_keys
@@ -27,7 +27,7 @@ from pymoe.files.model_file import ModelFile
 from pymoe.models import ARCHITECTURES
 from pymoe.sources.downloads import CHECKPOINT_FILE, Downloads
 from pymoe.sources.headers import fetch_header
-from pymoe.sources.names import Wanted, choose_at, choose_gguf, files_under, gguf_models, is_whole
+from pymoe.sources.names import Wanted, choose_at, choose_gguf, choose_projector, files_under, gguf_models, is_whole
 from pymoe.text.tokenizer import Tokenizer
 
 #: Weights up to this size are downloaded unseen, since a usual header is larger.
@@ -62,11 +62,35 @@ def download(
             return first
 
 
+def download_projector(source: Wanted, downloads: Downloads, progress: bool, is_named: bool) -> Path | None:
+    """The repository's `mmproj` file, or if it `is_named` as one, whatever holds the encoder. None if it has none."""
+    if earlier := choose_projector(map(str, downloads.files())):
+        return Path(earlier)
+    with _quiet_client(progress), _explained(source.place):
+        names = _listed(source.place)
+        if found := source.path if is_named and source.path else choose_projector(names):
+            return downloads.fetch(found)
+    return download(source, downloads, progress, False, None) if is_named and "config.json" in names else None
+
+
+def download_adapter(source: Wanted, downloads: Downloads, progress: bool) -> Path:
+    """The folder of a PEFT adapter, or else the repository's GGUF file. What was downloaded before needs no network."""
+    if not source.path and (earlier := [file for file in downloads.files() if file.name == ADAPTER_WEIGHTS]):
+        return earlier[0].parent
+    with _quiet_client(progress), _explained(source.place):
+        names = _listed(source.place)
+        if not source.path and {ADAPTER_SETTINGS, ADAPTER_WEIGHTS} <= {*names}:
+            downloads.fetch(ADAPTER_SETTINGS)
+            return downloads.fetch(ADAPTER_WEIGHTS).parent
+        if len(files := [name for name in names if name.endswith(".gguf") and source.path in ("", name)]) != 1:
+            raise ModelError(f"{source.place} holds neither {ADAPTER_WEIGHTS} nor exactly one GGUF file")
+        return downloads.fetch(files[0])
+
+
 def download_settings(downloads: Downloads) -> Path:
     """The folder of a checkpoint, with the files that hold its chat templates and stop tokens."""
     with _quiet_client(progress=False), _explained(downloads.repository):
-        names = [file.rfilename for file in huggingface_hub.model_info(downloads.repository).siblings or ()]
-        for name in filter(CHECKPOINT_FILE.fullmatch, names):
+        for name in filter(CHECKPOINT_FILE.fullmatch, _listed(downloads.repository)):
             if name.endswith(("_config.json", "_template.json", ".jinja")):
                 downloads.fetch(name)
         return downloads.fetch("config.json").parent
@@ -84,6 +108,10 @@ def download_headers(source: Wanted, folder: Path) -> dict[str, Path]:
         paths = {name: folder / str(at) / Path(name).name for at, (_, files) in enumerate(models) for name in files}
         list(threads.map(partial(fetch_header, source.place), paths, paths.values()))
         return {stem: paths[files[0]] for stem, files in models}
+
+
+def _listed(repository: str) -> list[str]:
+    return [file.rfilename for file in huggingface_hub.model_info(repository).siblings or ()]
 
 
 def _download_checkpoint(downloads: Downloads, names: list[str], listed: list[str]) -> Path:

@@ -9,6 +9,8 @@ from pymoe.errors import ModelError
 from pymoe.files.model_file import SHARD_NAME
 
 DEFAULT_TYPE = "Q4_K_M"
+#: For embedding and reranking, which are bound by arithmetic, so that fewer bits would only lose accuracy.
+EMBEDDING_TYPE = "Q8_0"
 #: A projector or an importance matrix. Beside a type of few bits, `imatrix` only says how a model was quantised.
 _COMPANION = re.compile(r"mmproj|^imatrix|^(?!.*Q[1-6]).*imatrix", re.IGNORECASE)
 _HEAD = re.compile(r"(^|/)mtp[-/]", re.IGNORECASE)
@@ -87,6 +89,12 @@ def choose_at(where: str, names: Collection[str], path: str, heads: bool) -> lis
     if not (inside := [name for name in names if name.startswith(f"{path}/") and name.endswith(".gguf")]):
         raise ModelError(f"{where} has no GGUF file at {path}")
     return choose_gguf(f"{where}/{path}", inside, None, heads)
+
+
+def choose_projector(names: Iterable[str]) -> str | None:
+    """Among `mmproj` files, one in Q8_0, which is the quickest, or else in 16 bits."""
+    found = [name for name in sorted(names) if name.endswith(".gguf") and "mmproj" in name.lower()]
+    return min(found, key=lambda name: ("Q8_0" not in name.upper(), "F16" not in name.upper()), default=None)
 
 
 def files_under(folder: Path) -> list[str]:

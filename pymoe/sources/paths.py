@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -17,6 +17,7 @@ from pymoe.sources import ollama
 from pymoe.sources.downloads import Downloads, delete_downloads
 from pymoe.sources.names import (
     DEFAULT_TYPE,
+    EMBEDDING_TYPE,
     Wanted,
     choose_gguf,
     files_under,
@@ -90,6 +91,12 @@ class Source(Wanted):
         takes_any = self.takes_any or len(gguf_models(names, heads)) == 1
         return path / choose_gguf(self.place, names, None if takes_any else self.type, heads)[0]
 
+    def type_for(self, fetched: Path) -> str:
+        """The type to convert it to: the one that was asked for, or else the usual one for such a model."""
+        from pymoe.convert.checkpoint import Description
+
+        return EMBEDDING_TYPE if self.takes_any and fetched.is_dir() and Description(fetched).embeds else self.type
+
 
 class CachedModel(NamedTuple):
     name: str
@@ -154,30 +161,49 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "pymoe"
 
 
+def converted_once(source: Source, folder: Path, kind: str, write: Callable[[Path], object]) -> Path:
+    """The cache's file of that `kind` for a checkpoint, which `write` makes if it is missing or out of date."""
+    out = _repository_folder(source.place) / kind / "model.gguf"
+    if source.is_local:
+        folder = folder.resolve()
+        files = sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".json", ".jinja"))
+        files += sorted(folder.glob("additional_chat_templates/*.jinja")) + sorted(folder.glob("*_Pooling/*.json"))
+        if not (folder / "tokenizer.json").exists():
+            files += sorted(file for pattern in ("merges.txt", "*tiktoken*") for file in folder.glob(pattern))
+        state = _digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        own = f"{folder.name[:48]}-{_digest(str(folder))}"
+        out = cache_folder() / _CACHE_VERSION / "folders" / own / kind / f"{state}.gguf"
+
+    def make() -> Path:
+        write(out)
+        return out
+
+    return _once(out.parent, lambda: out if out.is_file() else None, make)
+
+
 def _resolve_local(source: Source, progress: bool, heads: bool) -> Path:
     path = source.fetch(heads=heads)
     if not path.is_dir():
         return path
-    folder = path.resolve()
-    files = sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".json", ".jinja"))
-    files += sorted(folder.glob("additional_chat_templates/*.jinja"))
-    if not (folder / "tokenizer.json").exists():
-        files += sorted(file for pattern in ("merges.txt", "*tiktoken*") for file in folder.glob(pattern))
-    state = _digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-    entry = cache_folder() / _CACHE_VERSION / "folders" / f"{folder.name[:48]}-{_digest(str(folder))}" / source.type
-    converted = entry / f"{state}.gguf"
-    _once(entry, lambda: _existing(converted), lambda: _convert(folder, converted, source.type, progress))
+    folder, type = path.resolve(), source.type_for(path)
+    converted = converted_once(source, folder, type, lambda out: _convert(folder, out, type, progress))
     upgrade(converted, folder)
     return converted
 
 
 def _resolve_hub(source: Source, progress: bool, heads: bool, override_kv: Overrides) -> Path:
+    embeds = _repository_folder(source.place) / ".embeds"  # which only its checkpoint can show
+    if source.takes_any and embeds.exists():
+        source = replace(source, type=EMBEDDING_TYPE)
     converted, *pointers = _hub_entries(source, heads)
 
     def make() -> Path:
         published = source.fetch(progress, heads, override_kv)
         for pointer in pointers[: 1 if source.path else None]:
             pointer.unlink(missing_ok=True)
+        if source.type_for(published) != source.type:
+            embeds.touch()
+            return _resolve_hub(source, progress, heads, override_kv)
         if published.is_dir():
             return _convert(published, converted, source.type, progress, source.place)
         with write_whole(pointers[0 if source.path or source.type in published.as_posix().upper() else -1]) as file:
@@ -249,10 +275,6 @@ def _convert(folder: Path, out: Path, type: str, progress: bool, name: str | Non
     convert(folder, out, type, progress=progress, name=name)
     mark_current(out)
     return out
-
-
-def _existing(path: Path) -> Path | None:
-    return path if path.is_file() else None
 
 
 def _digest(value: object) -> str:

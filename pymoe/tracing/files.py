@@ -20,7 +20,7 @@ from pymoe.errors import InputError
 from pymoe.files.text import as_cell, read_text
 from pymoe.tracing.report import report
 
-FORMAT, VERSION = "pymoe-trace", 2
+FORMAT, VERSION = "pymoe-trace", 3
 _FIELDS = {"model_name": str, "tokens": list, "pieces": list, "prompt_length": int}
 _ARRAYS: dict[str, Any] = {
     "experts": np.int32,
@@ -65,9 +65,10 @@ def read_fields(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _header(trace: Any) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION if trace.all_scores else 1} | {
-        name: getattr(trace, name) for name in _FIELDS
-    }
+    """It states the earliest version that holds the whole trace: 2 added all scores, and 3 images."""
+    version = 3 if trace.images else 2 if trace.all_scores else 1
+    names = [*_FIELDS, "images"] if trace.images else _FIELDS
+    return {"format": FORMAT, "version": version} | {name: getattr(trace, name) for name in names}
 
 
 def _arrays(version: int) -> dict[str, type]:
@@ -108,7 +109,7 @@ def _npz_document(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _from_document(document: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f"{path} is not a trace: its format is not {FORMAT!r}")
-    if document["version"] not in (1, VERSION):
+    if document["version"] not in range(1, VERSION + 1):
         raise InputError(f"{path} is a trace of version {document['version']!r:.20}; this pymoe reads up to {VERSION}")
     for name, kind in (_FIELDS | {"layers": dict}).items():
         if not isinstance(document[name], kind):
@@ -121,7 +122,10 @@ def _from_document(document: Any, path: str | os.PathLike[str]) -> dict[str, Any
     if not layers:
         raise ValueError("it has no layers")
     arrays: dict[str, Any] = {name: {layer: layers[layer][name] for layer in sorted(layers)} for name in names}
-    return {name: document[name] for name in _FIELDS} | arrays
+    images = [(int(start), int(stop)) for start, stop in document.get("images", ())]
+    if not all(0 <= start < stop <= tokens for start, stop in images):
+        raise ValueError("an image lies outside the tokens")
+    return {name: document[name] for name in _FIELDS} | arrays | {"images": images}
 
 
 def _layer_arrays(

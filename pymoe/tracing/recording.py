@@ -10,6 +10,7 @@ from pymoe.engine.patching import kinds_of_names, site_of
 from pymoe.engine.picks import widened
 from pymoe.engine.steering import Steering
 from pymoe.engine.step import Taps
+from pymoe.engine.stretches import Picture
 from pymoe.errors import InputError, ModelError
 from pymoe.generation.generator import Generator
 from pymoe.generation.request import Request
@@ -27,13 +28,20 @@ def record_values(
     return {name: value[:, 0] if value.shape[1] == 1 else value for name, value in values.items()}
 
 
-def record_trace(generator: Generator, prompt: list[int], schedule: Schedule, request: Request, ctx_size: int) -> Trace:
+def record_trace(
+    generator: Generator,
+    prompt: list[int],
+    pictures: Sequence[tuple[int, Picture]],
+    schedule: Schedule,
+    request: Request,
+    ctx_size: int,
+) -> Trace:
     engine = generator.engine
     runner, mixtures = engine.runner, engine.graph.mixtures
     if not mixtures:
         raise ModelError(f"{engine.file.path} has no experts, so there is no routing to trace")
     runner.check_ids(prompt)
-    stretches = generator.steering(request, schedule).stretches(prompt)
+    stretches = generator.steering(request, schedule).stretches(prompt, pictures=pictures)
     context = runner.steer(runner.context(schedule), stretches)
     taps, tokens = Taps([f"blk.{layer}.router" for layer in mixtures], routing=True), list(prompt)
     if request.max_tokens != 0:
@@ -42,7 +50,8 @@ def record_trace(generator: Generator, prompt: list[int], schedule: Schedule, re
         runner.evaluate(context, rest, 0, taps)
 
     parts = [(stretch.schedule, slice(stretch.start, end)) for stretch, end in stretches.parts(len(tokens))]
-    trace = Trace(engine.identity["name"], tokens, _pieces(engine, tokens), len(prompt), {}, {}, {}, {})
+    images = [(start, start + picture.length) for start, picture in pictures]
+    trace = Trace(engine.identity["name"], tokens, _pieces(engine, tokens), len(prompt), {}, {}, {}, {}, images=images)
     for (layer, mixture), name in zip(mixtures.items(), taps.names, strict=True):
         count = max(each[layer] for each, _ in parts)
         experts, weights = _joined(taps.experts[layer], count, -1), _joined(taps.weights[layer], count, 0)

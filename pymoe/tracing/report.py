@@ -27,7 +27,7 @@ def report(trace: Any) -> str:
     data = {
         "model": trace.model_name,
         "tokens": trace.tokens,
-        "pieces": trace.pieces,
+        "pieces": ["▦" if is_image else piece for piece, is_image in zip(trace.pieces, trace.is_image, strict=True)],
         "promptLength": trace.prompt_length,
         "layers": layers,
     }

@@ -39,6 +39,16 @@ class Trace:
     #: read from a file of version 1 has neither.
     all_scores: dict[int, np.ndarray] = field(default_factory=dict)
     selection_bias: dict[int, np.ndarray] = field(default_factory=dict)
+    #: For each image, the position of its first token, and that after its last.
+    images: list[tuple[int, int]] = field(default_factory=list)
+
+    @cached_property
+    def is_image(self) -> np.ndarray:
+        """bool [tokens]: whether each is part of an image."""
+        marks = np.zeros(len(self.tokens), bool)
+        for start, stop in self.images:
+            marks[start:stop] = True
+        return marks
 
     @cached_property
     def load(self) -> dict[int, np.ndarray]:
@@ -61,6 +71,9 @@ class Trace:
 
     def table(self) -> dict[str, np.ndarray]:
         """Columns for `pandas.DataFrame`, with a row for each layer, token and expert. `rank` is -1 unless it ran."""
+        return self._table(marks_images=bool(self.images))
+
+    def _table(self, marks_images: bool) -> dict[str, np.ndarray]:
         layers = []
         for layer, picks in self.experts.items():
             tokens, count = self.router_logits[layer].shape
@@ -79,6 +92,7 @@ class Trace:
                 "selection_bias": self.selection_bias.get(layer, np.float32("nan")),
                 "rank": ranks[:, :-1],
                 "weight": weights[:, :-1],
+                **({"is_image": self.is_image[:, None]} if marks_images else {}),
             }
             layers.append({name: np.broadcast_to(column, (tokens, count)).ravel() for name, column in columns.items()})
         return _joined(layers)
@@ -112,7 +126,8 @@ class Traces(list[Trace]):
             write_csv(self._tables(), file)
 
     def _tables(self) -> Iterator[dict[str, np.ndarray]]:
-        for index, table in enumerate(map(Trace.table, self)):
+        marks_images = any(trace.images for trace in self)
+        for index, table in enumerate(trace._table(marks_images) for trace in self):
             yield {"text": np.full(len(table["layer"]), index, np.int32)} | table
 
 

@@ -32,7 +32,9 @@ def encoder_type(model_type: str) -> str:
 def tower_of(folder: Path) -> type[Tower] | None:
     """The kind of vision encoder that a checkpoint has, if pymoe runs it."""
     config = read_json(folder / "config.json")
-    return next((each for each in TOWERS if config.get("vision_config") and config.get("model_type") in each.model_types), None)
+    return next(
+        (each for each in TOWERS if config.get("vision_config") and config.get("model_type") in each.model_types), None
+    )
 
 
 def convert_encoder(folder: Path, out: str | os.PathLike[str], type: str) -> None:
@@ -56,7 +58,9 @@ def convert_encoder(folder: Path, out: str | os.PathLike[str], type: str) -> Non
     flags = {"clip.has_vision_encoder": True, "clip.use_gelu": True}
     tensors = {}
     for name, weight in weights.items():
-        format = F32 if len(weight.shape) != 2 or "_embd" in name else format_for_width(encoder_type(type), weight.width)
+        format = (
+            F32 if len(weight.shape) != 2 or "_embd" in name else format_for_width(encoder_type(type), weight.width)
+        )
         tensors[name] = PendingTensor(format, weight.shape, partial(_encoded, weight, format))
     write_gguf(out, metadata | flags | {f"clip.vision.{key}": v for key, v in keys.items() if v is not None}, tensors)
 

@@ -60,7 +60,9 @@ class Gemma4(Tower):
         table = self.net.tensor("position_embd", (2, None, self.width))
         if max(rows, columns) > table.shape[1]:
             raise InputError(f"an image is {max(rows, columns)} patches long; the limit is {table.shape[1]}")
-        across, down = (dequantize(table.data[axis, :count], table.format) for axis, count in enumerate((columns, rows)))
+        across, down = (
+            dequantize(table.data[axis, :count], table.format) for axis, count in enumerate((columns, rows))
+        )
         return across + down[:, None], self.angles(*np.indices((rows, columns))[::-1], theta=100)
 
     def encoder(self, h: Value, turns: Value) -> Value:

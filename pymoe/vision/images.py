@@ -36,6 +36,12 @@ class ImageSource(NamedTuple):
     #: Width and height, upright.
     size: tuple[int, int]
 
+    @property
+    def url(self) -> str:
+        """A data URL, of one that came as a file."""
+        assert isinstance(self.content, bytes)
+        return f"data:image/*;base64,{base64.b64encode(self.content).decode()}"
+
     def pixels(self) -> "Image":
         return _decoded(self.content, "the image")
 
@@ -59,7 +65,7 @@ def _pillow() -> Any:
     try:
         from PIL import Image
     except ImportError:
-        raise InputError("images need Pillow: pip install pillow") from None
+        raise InputError("images need Pillow: pip install 'pymoe-runtime[images]'") from None
     return Image
 
 

@@ -26,7 +26,11 @@ _NAMES = {
     "visual.patch_embed.proj": "v.patch_embd",
     "visual.pos_embed": "v.position_embd",
     **{"visual.merger.norm": "v.post_ln", "visual.merger.linear_fc1": "mm.0", "visual.merger.linear_fc2": "mm.2"},
-    **{f"visual.deepstack_merger_list.{n}.{part}": f"v.deepstack.{n}.{part.removeprefix('linear_')}" for n in range(16) for part in ("norm", "linear_fc1", "linear_fc2")},
+    **{
+        f"visual.deepstack_merger_list.{n}.{part}": f"v.deepstack.{n}.{part.removeprefix('linear_')}"
+        for n in range(16)
+        for part in ("norm", "linear_fc1", "linear_fc2")
+    },
     **{"attn.qkv": "attn_qkv", "attn.proj": "attn_out", "norm1": "ln1", "norm2": "ln2"},
     **{"mlp.linear_fc1": "ffn_up", "mlp.linear_fc2": "ffn_down"},
 }
@@ -74,7 +78,9 @@ class Qwen(Tower):
         x = x.heads(1 + len(self._deep_layers))
         features = through("mm.0", "mm.2", x.head(0))
         for number, name in enumerate((f"deepstack.{layer}" for layer in self._deep_layers), 1):
-            features = join(features, through(f"{name}.fc1", f"{name}.fc2", net.layer_norm(f"{name}.norm", x.head(number))))
+            features = join(
+                features, through(f"{name}.fc1", f"{name}.fc2", net.layer_norm(f"{name}.norm", x.head(number)))
+            )
         return features
 
     def patches(self, model: Value, features: np.ndarray) -> dict[str, tuple[bool, np.ndarray]]:

@@ -21,6 +21,7 @@ from pymoe.errors import InputError, ModelError
 from pymoe.files.config import Config
 from pymoe.files.model_file import ModelFile
 from pymoe.kernels.isa import dequantize
+from pymoe.text.tokenizer import Tokenizer
 from pymoe.vision.gemma4 import Gemma4
 from pymoe.vision.images import ImageSource, read_image
 from pymoe.vision.llama4 import Llama4
@@ -29,6 +30,15 @@ from pymoe.vision.smolvlm import SmolVlm
 from pymoe.vision.tower import Tower
 
 TOWERS: tuple[type[Tower], ...] = (Gemma4, Llama4, Qwen, SmolVlm)
+
+
+def has_image_tokens(tokenizer: Tokenizer) -> bool:
+    """Whether any encoder could fit a model with that vocabulary."""
+    return any(_is_control(tokenizer, tower.pad) for tower in TOWERS)
+
+
+def _is_control(tokenizer: Tokenizer, token: str) -> bool:
+    return list(tokenizer.controls.split(token)) != [token]
 
 
 class Sight:
@@ -70,7 +80,9 @@ class Sight:
             key = hashlib.sha256((self._identity + source.digest).encode()).hexdigest()
             together = self._tower.is_seen_together(self._engine.runner.logits)
             if together and stop - first > (most := self._engine.runner.batch_tokens):
-                raise InputError(f"an image takes {stop - first} tokens, but a step holds {most}; lower image_max_tokens")
+                raise InputError(
+                    f"an image takes {stop - first} tokens, but a step holds {most}; lower image_max_tokens"
+                )
             picture = Picture(key, stop - first, partial(self._encode, source, own[first:stop]), grid, together)
             pictures.append((len(ids) + first, picture))
             marks[marks > len(ids)] += len(own) - 1
@@ -87,7 +99,7 @@ class Sight:
             if name not in model.graph.names or model.graph.names[name].size != rows.shape[1]:
                 raise ModelError(f"{path} is for another model: this one has no {name} of {rows.shape[1]} values")
         for token in tower.slot, tower.pad:
-            if list(self._engine.tokenizer.controls.split(token)) == [token]:
+            if not _is_control(self._engine.tokenizer, token):
                 raise ModelError(f"{path} is for another model: this one lacks the control token {token}")
 
     def _encode(self, source: ImageSource, ids: list[int]) -> list[Patch]:

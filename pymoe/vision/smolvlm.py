@@ -43,7 +43,9 @@ class SmolVlm(Tower):
         self._tile_tokens = (self._side // (self.patch * self.merge)) ** 2
         self._longest = min(config.integer("preproc_image_size", self._side, least=1), _LONGEST_SIDE)
         if most_tokens:
-            self._longest = min(self._longest, self._side * max(int(max(most_tokens / self._tile_tokens - 1, 1) ** 0.5), 1))
+            self._longest = min(
+                self._longest, self._side * max(int(max(most_tokens / self._tile_tokens - 1, 1) ** 0.5), 1)
+            )
 
     def layout(self, size: Size) -> Layout:
         columns, rows = self._sizes(size)[1]

@@ -141,7 +141,9 @@ class Tower(ABC):
         return matmul(matrix if bias is None else replace(matrix, bias=bias[None]), pixels)
 
 
-def standard_block(layer: Layer, h: Value, activation: Activation, turn: Callable[[Value], Value] | None = None) -> Value:
+def standard_block(
+    layer: Layer, h: Value, activation: Activation, turn: Callable[[Value], Value] | None = None
+) -> Value:
     """Attention and a feed-forward network, each behind a LayerNorm. `turn` is RoPE."""
     q, k, v = project(layer, layer.layer_norm("ln1", h))
     h = h + layer.linear("attn_out", attend_all(turn(q), turn(k), v) if turn else attend_all(q, k, v), h.size)

@@ -10,8 +10,8 @@ from reply_cases import CASES, FINAL, OBJECT, TIDE, TOOLS, tool
 from test_near_misses import CASES as NEAR_MISSES
 
 from pymoe.chat.formats import FORMATS, detect_format, parse_reply
-from pymoe.chat.parser import Delta
 from pymoe.chat.parameters import Parameters
+from pymoe.chat.parser import Delta
 from pymoe.errors import InputError
 from pymoe.results import Reply, ToolCall
 

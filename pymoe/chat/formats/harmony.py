@@ -11,7 +11,6 @@ from pymoe.chat.notations import Json
 from pymoe.chat.parameters import Parameters
 from pymoe.chat.parser import ReplyParser
 from pymoe.chat.scanner import Reading, Unreadable
-from pymoe.chat.schemas import Schema
 from pymoe.chat.values import json_object
 from pymoe.results import ToolCall
 

@@ -220,7 +220,9 @@ class Network(Tensors):
     def embed(self, table: Matrix | None = None, by_position: bool = False) -> Value:
         """A table's row for each token: that of its id, or of its position."""
         table = table or self.embeddings
-        rows = self.graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,), boundary=0, by_position=by_position)
+        rows = self.graph.record(
+            Kind.EMBED, (), 1, table.columns, matrices=(table,), boundary=0, by_position=by_position
+        )
         return rows.named(table.name.removesuffix(".weight"))
 
     def layers(self, drafts: bool = False) -> Iterator[Layer]:

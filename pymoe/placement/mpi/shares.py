@@ -88,6 +88,8 @@ def _keep_columns(matrix: Matrix, columns: int, starts: Starts) -> Matrix:
     return _share(matrix, slices, bias, matrix.adapters_after(cut), starts)
 
 
-def _share(matrix: Matrix, slices: list[np.ndarray], bias: np.ndarray | None, adapters: tuple, starts: Starts) -> Matrix:
+def _share(
+    matrix: Matrix, slices: list[np.ndarray], bias: np.ndarray | None, adapters: tuple, starts: Starts
+) -> Matrix:
     absent = frozenset(range(matrix.count)).difference(starts)
     return replace(matrix, slices=slices, bias=bias, adapters=adapters, absent=absent)

@@ -10,7 +10,7 @@ from pymoe.generation.request import Request
 from pymoe.generation.writers import Writer
 from pymoe.results import Logprob
 from pymoe.serve.answer import IMPOSSIBLE, Json
-from pymoe.serve.bodies import Alternatives, Unsupported
+from pymoe.serve.bodies import Alternatives, Unsupported, listed_prompts
 from pymoe.serve.protocols.choices import Choices, ChoicesBody
 from pymoe.serve.service import Service
 
@@ -35,7 +35,7 @@ class Completions(Choices):
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
         super().__init__(service, body)
-        self._prompts, self._tokenizer = _prompts(body.prompt), service.model.tokenizer
+        self._prompts, self._tokenizer = listed_prompts(body.prompt, "prompt"), service.model.tokenizer
         score_from = 1 if body.echo and body.logprobs is not None else None
         self.streams = service.submit(body, self._prompts, score_from=score_from, **body.options())
         echoed = sum(len(stream.prompt_tokens) for stream in self.streams) * (1 + (body.logprobs or 0))
@@ -92,14 +92,3 @@ def _by_text(token: Logprob) -> dict[str, float]:
     for other in token.top_logprobs:  # of two tokens with one text, the likelier counts
         table.setdefault(other.token, max(other.logprob, IMPOSSIBLE))
     return table
-
-
-def _prompts(given: Any) -> list[str | list[int]]:
-    def is_prompt(value: Any) -> bool:
-        return isinstance(value, str) or (isinstance(value, list) and all(type(id) is int for id in value))
-
-    if is_prompt(given):
-        return [given]
-    if isinstance(given, list) and all(map(is_prompt, given)):
-        return given
-    raise InputError(f"prompt is {given!r:.60}; expected a text, a list of token ids, or a list of either")
