@@ -218,7 +218,9 @@ def main() -> None:
     args = parse_arguments()
     if not find_spec("matplotlib"):
         sys.exit("the chart needs matplotlib: pip install 'pymoe-runtime[plot]'")
-    stored = json.loads(args.results.read_bytes()) if args.results.exists() else {"version": VERSION, "results": []}
+    stored: Result = (
+        json.loads(args.results.read_bytes()) if args.results.exists() else {"version": VERSION, "results": []}
+    )
     if stored.get("version") != VERSION:
         sys.exit(f"{args.results} has version {stored.get('version')}; expected {VERSION}")
     results = stored["results"]

@@ -32,7 +32,7 @@ def main() -> None:
     model = pymoe.load(args.model, draft="off")
     model.engine.store.wait_until_loaded()
     runner, start = model.engine.runner, time.perf_counter()
-    head, context, seconds = runner.head, runner.context(model.schedule), defaultdict(list)
+    head, context, seconds = runner.head, runner.context(model.schedule), defaultdict[str | int, list[float]](list)
     with patch.object(heads, "LEAST_BYTES", 0):
         list(head.prepare_guesses())
     print(f"building the copy: {time.perf_counter() - start:.2f} s")

@@ -3,7 +3,8 @@
     python -m bench.kernels [--isa avx2 ...] [--format Q4_K ...] [--threads 1] [--mapped] [--json]
 
 A step multiplies eight experts of 768 x 2048 that no cache holds, by 1, 4 or 32 tokens each. A figure is the best of
-three bursts of steps. Weights are packed where the CPU has a packed layout, unless `--mapped` is given. The multiply-add peak is that of bytes, and measuring it needs a C compiler.
+three bursts of steps. Weights are packed where the CPU has a packed layout, unless `--mapped` is given. The
+multiply-add peak is that of bytes, and measuring it needs a C compiler.
 """
 
 import argparse

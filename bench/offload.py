@@ -71,6 +71,7 @@ def quality(args: argparse.Namespace) -> None:
         model = pymoe.load(args.model, threads=args.threads, memory_budget=args.budget, prefer_resident=lead)
         session = model.session()
         found, reads = log_softmax([session.eval([token]) for token in ids], axis=1), model.expert_reads
+        assert reads
         divergence, same = (np.exp(exact) * (exact - found)).sum(1).mean(), (exact.argmax(1) == found.argmax(1)).mean()
         print(
             f"lead {lead} | hits {reads.hit_rate:.1%} | {reads.bytes_read / len(ids) / 1e6:.1f} MB a token"

@@ -1,6 +1,6 @@
 """Ctrl-C, put off to places where it can do no harm. Python would raise it between any two instructions."""
 
-import _signal as signal  # type: ignore[import-not-found]
+import _signal as signal
 import os
 import threading
 from types import FrameType

@@ -63,7 +63,7 @@ def load(
     With `distributed`, the ranks of an MPI job share the model. The call returns on rank 0 alone: the others work for
     it until it exits, and then exit too.
     """
-    settings = locals().copy()  # what a pickle of the model holds
+    settings: dict[str, Any] = locals().copy()  # what a pickle of the model holds
     settings |= {name: _anchored(settings[name]) for name in ("source", "draft_model", "lora", "mmproj")}
     settings |= {"expert_layers": None, "progress": False}
     if isinstance(cache_dir, str | os.PathLike):
@@ -90,6 +90,7 @@ def load(
         engine, drafts = leader.open(name, path, threads, override_kv, cache_types, placement, adapters, settle)
     else:
         drafts = settle(engine := Engine(path, threads, override_kv, cache_types, adapters=adapters))
+    settings["override_kv"] = engine.overrides
     model = Model(
         engine,
         expert_layers,
@@ -101,7 +102,7 @@ def load(
         chat_template=chat_template,
         drafts=drafts,
         find_sight=partial(_sight, engine, settings["source"], settings["mmproj"], image_max_tokens, progress),
-        reopen=None if distributed else partial(load, **settings | {"override_kv": engine.overrides}),
+        reopen=None if distributed else partial(load, **settings),
     )
     if mmproj not in (None, False) and not model.generator.sight:
         raise ModelError(f"{mmproj} has no vision encoder that pymoe runs")

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -131,7 +132,7 @@ class Retrieval:
         """float32 [sequences, width]. `second` is where a pair's second text begins."""
         runner = self._engine.runner
         pooled = np.zeros((len(sequences), runner.state_width), np.float32)
-        types = self._net.table("token_types", runner.state_width) if second and "token_types" in self._net else ()
+        types: Any = self._net.table("token_types", runner.state_width) if second and "token_types" in self._net else []
         for batch in self._steps(sequences, pooling):
             pieces = [piece for _, piece in batch]
             if len(types) > 1:  # the graph gives every token the first type
@@ -145,7 +146,7 @@ class Retrieval:
         return pooled
 
     def _steps(self, sequences: list[list[int]], pooling: str) -> Iterator[list[tuple[int, Piece]]]:
-        """The pieces of each step, with the numbers of their sequences. Each step must run before the next is asked for."""
+        """The pieces of each step, with the numbers of their sequences. Run each before asking for the next."""
         runner = self._engine.runner
         start = runner.steer(runner.context(self._steering.schedule), self._steering.stretches([]))
         if pooling == "last" and not self._is_encoder and len(sequences) > 1:

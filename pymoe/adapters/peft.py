@@ -21,7 +21,14 @@ from pymoe.graph.matrix import Factors
 from pymoe.models import ARCHITECTURES
 
 #: Settings under which PEFT computes something other than a plain LoRA on the published weights.
-_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication")
+_VARIANTS: tuple[str, ...] = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "fan_in_fan_out",
+    "layer_replication",
+)
 _VARIANTS += ("alora_invocation_tokens", "arrow_config", "kasa_config", "megatron_config")
 #: Ways to start training that leave the base model's weights as they are.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -46,6 +53,7 @@ def read_peft_adapter(folder: Path, config: Config, tensors: Mapping[str, Tensor
         if not (match := _FACTOR.fullmatch(name)) or len(weight.shape) != 2:
             raise ModelError(f"{folder} holds {name!r:.120}, which is not a LoRA factor; pymoe would not apply it")
         pairs[match["module"]][match["letter"]] = weight.values()
+    reader.note_orientation({module: pair for module, pair in pairs.items() if len(pair) == 2})
     experts: dict[str, dict[int, Factors]] = defaultdict(dict)
     for module, pair in pairs.items():
         if len(pair) < 2 or len(pair["A"]) != pair["B"].shape[1]:
@@ -73,11 +81,23 @@ class _Reader:
         known |= {"num_hidden_layers": config.layer_count, "architectures": []}  # type: ignore[dict-item]
         self._base = self._family.complete(Settings(known, folder))
         self._places = cache(partial(_places, self._base))
+        # PEFT guesses whether stacked experts are [experts, outputs, inputs], and before 0.19 it guessed not.
+        version = [int(part) for part in re.findall("[0-9]{1,9}", own.text("peft_version", default="0"))[:2]]
+        self._is_turned = version < [0, 19] and not self._family.experts_by_input
+
+    def note_orientation(self, pairs: Mapping[str, Mapping[str, np.ndarray]]) -> None:
+        """Learn which way PEFT took stacked experts, from any pair of factors whose shape fits only one way."""
+        for module, pair in pairs.items():
+            block, stem = self._place(module)
+            shape = len(pair["B"]), pair["A"].shape[1]
+            if _STACKED.fullmatch(stem) and (shape in self._expert_parts(block)) != (
+                shape[::-1] in self._expert_parts(block)
+            ):
+                self._is_turned = shape not in self._expert_parts(block)
 
     def factors(self, module: str, a: np.ndarray, b: np.ndarray) -> Iterator[Factors]:
         """Under GGUF's names, and in its order of rows and columns."""
-        match = _MODULE.fullmatch(self._family.rename(WRAPPERS.sub("", module) + ".weight", self._base)[:-7])
-        block, stem = (f"blk.{int(match['block'])}", _EXPERT.sub("*", match["stem"])) if match else ("", "")
+        block, stem = self._place(module)
         if _STACKED.fullmatch(stem):
             yield from self._of_experts(module, block, a, b)
             return
@@ -104,16 +124,20 @@ class _Reader:
             raise ModelError(f"{self._folder} is for another model: it changes experts in {block}, which has none")
         return down.shape
 
-    def _of_experts(self, module: str, block: str, a: np.ndarray, b: np.ndarray) -> Iterator[Factors]:
-        """The names do not say which parameter a pair is for, so its shape must."""
-        count, outer, inner = self.expert_shape(block)
+    def _place(self, module: str) -> tuple[str, str]:
+        """A module's block, and its name there."""
+        match = _MODULE.fullmatch(self._family.rename(WRAPPERS.sub("", module) + ".weight", self._base)[:-7])
+        return (f"blk.{int(match['block'])}", _EXPERT.sub("*", match["stem"])) if match else ("", "")
+
+    def _expert_parts(self, block: str) -> dict[tuple[int, ...], str]:
+        """By shape, the parameters of stacked experts. The names of their factors do not tell them apart."""
+        _, outer, inner = self.expert_shape(block)
         is_gated = any(f"{block}.ffn_{part}_exps.weight" in self._tensors for part in ("gate", "gate_up"))
-        shapes = {(outer, inner): "down"} | ({(2 * inner, outer): "gate_up"} if is_gated else {(inner, outer): "up"})
-        # Before 0.19, PEFT took every parameter to be [experts, inputs, outputs], which most are not.
-        version = [int(part) for part in re.findall("[0-9]{1,9}", self._own.text("peft_version", default="0"))[:2]]
-        shape, is_old = (len(b), a.shape[1]), version < [0, 19]
-        is_turned = shape not in shapes or (is_old and shape[::-1] in shapes and not self._family.experts_by_input)
-        if len(a) % count or not (part := shapes.get(shape[::-1] if is_turned else shape)):
+        return {(outer, inner): "down"} | ({(2 * inner, outer): "gate_up"} if is_gated else {(inner, outer): "up"})
+
+    def _of_experts(self, module: str, block: str, a: np.ndarray, b: np.ndarray) -> Iterator[Factors]:
+        count, shape, is_turned = self.expert_shape(block)[0], (len(b), a.shape[1]), self._is_turned
+        if len(a) % count or not (part := self._expert_parts(block).get(shape[::-1] if is_turned else shape)):
             raise ModelError(f"{self._folder} is for another model: {module:.120} does not fit the experts of {block}")
         a, b = a.reshape(count, -1, a.shape[1]), b.reshape(len(b), -1, count).transpose(2, 0, 1)
         b = b * self._scale(f"{module.replace('.base_layer', '')}.{part}_proj", a.shape[1])
@@ -134,7 +158,7 @@ class _Reader:
 
 
 def _places(base: Settings, transform: Transform, height: int, width: int) -> list[tuple[np.ndarray, np.ndarray, bool]]:
-    """For each slice that a conversion makes of a matrix: the rows and columns that it takes, and whether it transposes.
+    """For each slice that a conversion makes of a matrix: the rows and columns it takes, and if it transposes.
 
     They are found by converting a matrix whose entries are their own places. Empty if it does more than rearrange.
     """

@@ -26,7 +26,7 @@ class Shape(NamedTuple):
         if not isinstance(given, (Mapping, bool) if kind == "schema" else str):
             what, expected = ("JSON schema", "an object") if kind == "schema" else (kind, "a string")
             raise InputError(f"the {what} is of type {type(given).__name__}; expected {expected}")
-        if kind != "schema":
+        if isinstance(given, str):
             return g.regex(given) if kind == "regex" else g.nested(given)
         check_depth(given)
         return g.json(within_reach({"allOf": [given]} if isinstance(given, bool) else given), indented=True)

@@ -124,7 +124,10 @@ def _layout(text: str, tokenizer: Tokenizer) -> Layout | None:
         between = between.removesuffix(before_call)
         after_call = _shared_start(between, end)
         separator = between.removeprefix(after_call) + before_call.removesuffix(before_call.lstrip())
-        frame = {"opening": start.removesuffix(before_call.lstrip()), "closing": end.removeprefix(after_call)}
+        frame: dict[str, Any] = {
+            "opening": start.removesuffix(before_call.lstrip()),
+            "closing": end.removeprefix(after_call),
+        }
         return kind(before_call.lstrip(), after_call=after_call, separator=separator, **frame, **fields)
     return None
 

@@ -147,7 +147,7 @@ class ChatTemplate:
         return text
 
     def _text(self, source: str, messages: list[Message], given: Mapping[str, Any]) -> str:
-        """Content goes as text, unless the template has its own way with parts that hold images, or takes only parts."""
+        """Content goes as text, unless the template has its own way with images, or takes only parts."""
         takes_text, takes_images = self._content_form(source)
 
         def formed(message: Message) -> Message:

@@ -15,7 +15,7 @@ _FACTORS = "_proj.weight_scale_inv"
 
 def with_row_factors(weights: dict[str, Weight], s: Settings, tile_rows: int) -> dict[str, Weight]:
     """The same tensors, but those matrices have their rows in the usual order, and a row of factors for each."""
-    shards, changed = s.count("qkv_shards", least=1), {}
+    shards, changed = s.count("qkv_shards", least=1), dict[str, Weight]()
     for name, factors in weights.items():
         owner, _, kind = name.removesuffix(_FACTORS).rpartition(".")
         if not name.endswith(_FACTORS) or (codes := weights.get(name.removesuffix("_scale_inv"))) is None:
@@ -27,9 +27,9 @@ def with_row_factors(weights: dict[str, Weight], s: Settings, tile_rows: int) ->
             values, value_factors = weights.get(f"{owner}.v_proj.weight"), weights.get(other := f"{owner}.v{_FACTORS}")
             if not (values and value_factors):
                 raise ModelError(f"{name} has more rows than its matrix has tiles, and there is no {other}")
-            tiles = _apart(name, [codes, values], [factors, value_factors], shards, tile_rows)
+            own = _apart(name, [codes, values], [factors, value_factors], shards, tile_rows)
             both = joined([factors, value_factors])
-            changed |= {name: both.rows(tiles[0]), other: both.rows(tiles[1])}
+            changed |= {name: both.rows(own[0]), other: both.rows(own[1])}
     return weights | changed
 
 

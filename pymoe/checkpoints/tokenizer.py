@@ -61,7 +61,7 @@ def _bare_description(folder: Path, rule: str) -> dict[str, Any]:
     if not added:
         raise ModelError(f"{folder} has no tokenizer.json, and {settings.path.name} lists no special tokens")
     # Unless the vocabulary has them too, added tokens are numbered anew, without the gaps between them.
-    vocabulary |= {token["content"]: token["id"] for token in added}
+    vocabulary |= {str(token["content"]): token["id"] for token in added}
     return {
         "added_tokens": added,
         "normalizer": {"type": "NFC"} if RULES[rule].nfc else None,

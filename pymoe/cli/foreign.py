@@ -46,9 +46,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _SWITCH = re.compile(r"on|off|auto|true|false|enabled|disabled|[0-9,]+")
 _REFUSED = """
     -ag -bf -bs -cl -dr -e -embd -gan -gaw -hfd -hff -hfrd -hft -jf -lcd -lcs -lzm -mm -mmu -mu -no-kvu -nocb -npl
-    -npp -ns -ntg -oe -pg -pps -ptc -rpc -sp --special --lora --mmproj --lora-scaled --grammar --grammar-file --chat-template
-    --no-jinja --prompt-cache --pooling
-    --context-shift --kl-divergence --kl-divergence-base --hellaswag
+    -npp -ns -ntg -oe -pg -pps -ptc -rpc -sp --special --lora --mmproj --lora-scaled --grammar --grammar-file
+    --chat-template --no-jinja --prompt-cache --pooling --context-shift --kl-divergence
+    --kl-divergence-base --hellaswag
 """
 _INSTEAD = {
     "--chat-template": "--chat-template-file",

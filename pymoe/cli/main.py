@@ -37,7 +37,7 @@ COMMANDS = {
 }
 
 #: The arguments that may name files which a command reads.
-_INPUTS = ("model", "file", "expert_layers", "prompt_expert_layers", "schedules", "against", "imatrix")
+_INPUTS: tuple[str, ...] = ("model", "file", "expert_layers", "prompt_expert_layers", "schedules", "against", "imatrix")
 _INPUTS += ("lora", "mmproj", "image")
 _DISTRIBUTED = ("run", "bench", "serve")
 

@@ -109,10 +109,13 @@ class Engine:
         if not mixtures or TRAINED_KEY not in stored:
             return Schedule(trained, model=self.identity)
         try:
-            options = parse_document(str(stored[SCHEDULE_KEY]), SCHEDULE_KEY, {}) if SCHEDULE_KEY in stored else {}
+            options: dict[str, Any] = (
+                parse_document(str(stored[SCHEDULE_KEY]), SCHEDULE_KEY, {}) if SCHEDULE_KEY in stored else {}
+            )
             counts = stored.get(COUNTS_KEY, stored.get(count_key, trained))
             # Counts that are stored alone mean plain top-k.
-            return self._rules(trained).make(**{"expert_rescale": False} | options | {"expert_layers": counts})
+            options = {"expert_rescale": False} | options | {"expert_layers": counts}
+            return self._rules(trained).make(**options)
         except ScheduleError as error:
             raise ModelError(f"the schedule in the file's metadata is damaged: {error}") from None
 

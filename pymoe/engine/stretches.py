@@ -74,7 +74,7 @@ class Stretch:
         digest = hashlib.sha256(
             (self.schedule.key + self.adapter + (self.picture.key if self.picture else "")).encode()
         )
-        for *what, array in (*self.patches, *self.replay.items()):
+        for what, array in (*((patch[:2], patch.array) for patch in self.patches), *self.replay.items()):
             digest.update(repr((what, array.shape)).encode() + array.tobytes())
         return digest.hexdigest()
 

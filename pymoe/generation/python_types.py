@@ -12,9 +12,17 @@ def schema_of(kind: Any, what: str) -> dict[str, Any]:
     from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 
     try:
-        return TypeAdapter(kind).json_schema()
+        return _closed(TypeAdapter(kind).json_schema())
     except (PydanticUserError, PydanticUndefinedAnnotation, NameError, TypeError, ValueError) as error:
         raise InputError(f"{what} has no JSON schema: {str(error).splitlines()[0]:.200}") from None
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Allow only a class's own fields, unless it says otherwise. pydantic would drop whatever else a model wrote."""
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema
 
 
 def parsed(kind: Any, text: str) -> Any:

@@ -44,7 +44,7 @@ def _attention(layer: Layer, x: Value, rope: Rope, picks: Picks, caches: dict[tu
 
 def _pick(layer: Layer, x: Value, rope: Rope) -> Picks:
     (heads, width), epsilon = index.index_shape(layer), layer.config.real("attention.layer_norm_epsilon", 1e-6)
-    queries = layer.linear("indexer.attn_q_b", index.layer_norm(layer, "indexer.q_norm", x, epsilon), heads * width)
+    queries = layer.linear("indexer.attn_q_b", layer.layer_norm("indexer.q_norm", x, epsilon), heads * width)
     queries = rope(_sharpened(layer, "indexer.ssmax", queries.heads(heads)))
     keys = rope(index.index_keys(layer, x, epsilon))
     return rank(queries, keys, layer.linear("indexer.proj", x, heads), index.budget(layer))

@@ -66,6 +66,6 @@ class Background:
                     continue
             with store.turn.lock:
                 start = time.perf_counter()
-                if self._is_closed or next(chores, StopIteration):
+                if self._is_closed or next(chores, "done") == "done":
                     return
                 seconds = time.perf_counter() - start

@@ -66,7 +66,7 @@ class Copier:
         choose_fetching(self._packed_memory, self._store.kernels, self._store.workers)
 
     def _plain(self, matrix: Matrix) -> tuple[Held, list[_Part]]:
-        addresses, width, parts = np.zeros((1, matrix.count), np.uintp), matrix.slices[0].shape[1], []
+        addresses, width, parts = np.zeros((1, matrix.count), np.uintp), matrix.slices[0].shape[1], list[_Part]()
         memory = self._take(None, len(matrix.present), matrix.slice_bytes)
         for index, target in zip(matrix.present, memory, strict=True):
             addresses[0, index] = target.ctypes.data
@@ -76,7 +76,7 @@ class Copier:
     def _packed(self, matrix: Matrix) -> tuple[Held, list[_Part]]:
         panel_bytes = self._store.kernels.packed_bytes(matrix.format.id, PANEL_ROWS, matrix.columns)
         homes, panels = len(self._nodes), -(-matrix.rows // PANEL_ROWS)
-        addresses, kept, parts = np.zeros((homes, matrix.count), np.uintp), [], []
+        addresses, kept, parts = np.zeros((homes, matrix.count), np.uintp), [], list[_Part]()
         for home, node in enumerate(self._nodes):
             first, stop = panels * home // homes, panels * (home + 1) // homes
             kept.append(memory := self._take(node, len(matrix.present), (stop - first) * panel_bytes))

@@ -91,7 +91,8 @@ class Schedule(tuple[int, ...]):
         return _plain(parts)
 
     def with_prompt(self, prompt: "Schedule | None") -> "Schedule":
-        return Schedule(self, **self.options | {"prompt": prompt}, model=self.model)
+        options: dict[str, Any] = self.options | {"prompt": prompt}
+        return Schedule(self, **options, model=self.model)
 
     @property
     def varies(self) -> bool:

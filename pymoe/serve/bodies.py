@@ -87,7 +87,7 @@ class StructuredOutputs(Body):
     """vLLM's."""
 
     model_config = ConfigDict(extra="forbid")
-    schema_: dict[str, Any] | None = Field(None, alias="json")
+    schema_: dict[str, Any] | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None

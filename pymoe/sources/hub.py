@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -149,7 +149,7 @@ def _check_gguf(repository: str, shards: list[str], override_kv: Mapping[str, An
 def _stand_ins(repository: str, names: list[str]) -> Iterator[Path | None]:
     """A temporary folder with those files' headers. It is None if the files are small, or are already here."""
     with Crew(8) as threads, tempfile.TemporaryDirectory() as scratch:
-        files = threads.map(partial(huggingface_hub.hf_hub_download, repository, dry_run=True), names)
+        files: Iterable[Any] = threads.map(partial(huggingface_hub.hf_hub_download, repository, dry_run=True), names)
         if sum(file.file_size for file in files if file.will_download) <= _SMALL_BYTES:
             yield None
             return

@@ -96,9 +96,9 @@ class Tokenizer:
     ) -> list[int]:
         """The ids of `text`.
 
-        With `add_special`, they start with one BOS if the model wants it. Without `parse_special`, the text of a
-        control token is ordinary text. Text that `continues` other text gets no space put in front. Soon after there
-        are `enough` ids, the rest of the text is left out.
+        With `add_special`, they start with one BOS if the model wants it, and an encoder's end with its EOS. Without
+        `parse_special`, the text of a control token is ordinary text. Text that `continues` other text gets no space
+        put in front. Soon after there are `enough` ids, the rest of the text is left out.
         """
         if not isinstance(text, str):
             raise InputError(f"the text to tokenize is of type {type(text).__name__}; expected a string")
@@ -119,7 +119,7 @@ class Tokenizer:
                     ids += self._merger.encode_batch_fast([part], add_special_tokens=False)[0].ids
                 else:
                     ids += self._merger.encode(part, add_special_tokens=False).ids
-        return self.with_bos(ids) if add_special else ids
+        return self.with_bos(ids) + self.closing * (self._kind in ("bert", "t5")) if add_special else ids
 
     def refuse_overlong(self, text: str, ctx_size: int) -> None:
         """Raises for a text that is far beyond the context, without the time and memory of encoding all of it."""

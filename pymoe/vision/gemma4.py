@@ -63,7 +63,7 @@ class Gemma4(Tower):
         across, down = (
             dequantize(table.data[axis, :count], table.format) for axis, count in enumerate((columns, rows))
         )
-        return across + down[:, None], self.angles(*np.indices((rows, columns))[::-1], theta=100)
+        return across + down[:, None], self.angles(np.indices((rows, columns))[::-1], theta=100)
 
     def encoder(self, h: Value, turns: Value) -> Value:
         quarters, half = turns.heads(4), self.head_width // 2

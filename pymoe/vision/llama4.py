@@ -9,8 +9,11 @@ import numpy as np
 
 from pymoe.checkpoints.names import Keys
 from pymoe.checkpoints.settings import Settings
+from pymoe.files.formats import format_named
 from pymoe.graph.functions import apply, rotate
 from pymoe.graph.values import Value
+from pymoe.kernels.isa import dequantize
+from pymoe.kernels.quantize import quantize
 from pymoe.models.blocks.network import Network
 from pymoe.vision.tower import Layout, Size, Tower, cut, standard_block
 
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _BILINEAR, _USUAL_TILES = 2, 16
+_BF16 = format_named("BF16")
 _NAMES = {
     "vision_model.patch_embedding.linear": "v.patch_embd",
     "vision_model.class_embedding": "v.class_embd",
@@ -59,8 +63,11 @@ class Llama4(Tower):
         last = np.concatenate([np.zeros(3 * self.patch**2), embedding, np.repeat([1, 0], self.head_width // 2)])
         return np.vstack([super().rows(tile), last], dtype=np.float32)
 
+    def rounded(self, pixels: np.ndarray) -> np.ndarray:
+        return dequantize(quantize(pixels, _BF16), _BF16)
+
     def positions(self, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
-        angles = self.angles(*np.indices((rows, columns))[::-1] + 1, theta=10000)
+        angles = self.angles(np.indices((rows, columns))[::-1] + 1, theta=10000)
         return self._positions[:-1].reshape(rows, columns, -1), angles
 
     def encoder(self, h: Value, turns: Value) -> Value:

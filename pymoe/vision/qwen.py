@@ -57,7 +57,7 @@ class Qwen(Tower):
             places = np.linspace(0, len(self._square) - 1, count, dtype=np.float32)
             before, after = (grid.take(edge(places).astype(int), axis) for edge in (np.floor, np.ceil))
             grid = before + (after - before) * np.expand_dims(places % 1, (1 - axis, 2))
-        return grid, self.angles(*np.indices((rows, columns)), theta=10000)
+        return grid, self.angles(np.indices((rows, columns)), theta=10000)
 
     def encoder(self, h: Value, turns: Value) -> Value:
         deep = []

@@ -103,12 +103,18 @@ class Tower(ABC):
     def rows(self, tile: "Image") -> np.ndarray:
         """The encoder's input: each patch's pixels, position embedding, cosines and sines, square by square."""
         rows, columns, side = tile.height // self.patch, tile.width // self.patch, self.patch
-        pixels = (np.asarray(tile, np.float32) / 255 - self._mean) / self._spread
+        pixels = self.rounded(
+            self.rounded(self.rounded(np.asarray(tile, np.float32) / 255) - self._mean) / self._spread
+        )
         patches = pixels.reshape(rows, side, columns, side, 3).transpose(0, 2, 4, 1, 3).reshape(rows, columns, -1)
         embeddings, angles = self.positions(rows, columns)
         grid = np.concatenate([patches, embeddings, np.cos(angles), np.sin(angles)], axis=2, dtype=np.float32)
         squares = grid.reshape(rows // self.merge, self.merge, columns // self.merge, self.merge, -1).swapaxes(1, 2)
         return squares.reshape(rows * columns, -1)
+
+    def rounded(self, pixels: np.ndarray) -> np.ndarray:
+        """Pixels in the precision in which the model's processor normalises them."""
+        return pixels
 
     def merged(self, states: np.ndarray) -> np.ndarray:
         """A row for each square."""
@@ -127,10 +133,10 @@ class Tower(ABC):
             raise ModelError(f"the vision encoder's {name} has {len(table)} rows; its metadata implies {rows}")
         return table
 
-    def angles(self, first: np.ndarray, second: np.ndarray, theta: float) -> np.ndarray:
-        """[rows, columns, pairs]: half of the pairs turn by the `first` coordinate, and half by the `second`."""
+    def angles(self, coordinates: np.ndarray, theta: float) -> np.ndarray:
+        """[rows, columns, pairs]: half of the pairs turn by the first of the two coordinates, and half by the other."""
         frequencies = self.config.real("rope.freq_base", theta) ** -np.linspace(0, 1, self.head_width // 4, False)
-        return np.concatenate([each[..., None] * frequencies for each in (first, second)], axis=2)
+        return np.concatenate([each[..., None] * frequencies for each in coordinates], axis=2)
 
     def _embedded(self, pixels: Value) -> Value:
         """Qwen's has a second matrix for a video's second frame, which for an image is the same."""

@@ -52,7 +52,8 @@ def passes(compiled, format, tools, arguments):
 @pytest.mark.parametrize("format", LAID_OUT)
 def test_what_a_format_writes_it_allows_and_reads(format):
     template = ChatTemplate({}, TOKENIZER, "{# " + " ".join(FORMATS[format].signs[0]) + " #}")
-    assert (fitted := template.render(QUESTION, TOOLS).format).name == format
+    fitted = template.render(QUESTION, TOOLS).format
+    assert fitted.name == format
     check_reply(template, fitted.written([{"name": call.name, "arguments": call.arguments} for call in CALLS]), CALLS)
 
 

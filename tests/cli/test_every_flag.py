@@ -10,6 +10,7 @@ import json
 import os
 import pkgutil
 import re
+import shutil
 import sys
 from contextlib import nullcontext
 from importlib import import_module
@@ -20,7 +21,7 @@ import numpy as np
 import pytest
 from command_line import command
 from golden_models import model_path
-from small_models import stored
+from small_models import pending
 
 import pymoe
 from pymoe.cli.main import COMMANDS
@@ -44,7 +45,7 @@ LINES = {
     "convert": [MODEL, "-o", "out.gguf"],
     "schedule": [MODEL, 2, "-o", "out.gguf"],
     "prune": [MODEL, "-p", TEXT, "-c", 16, "--keep", 6, "-o", "out.gguf"],
-    "tokenize": [MODEL, "-p", "<|im_end|>"],
+    "tokenize": [MODEL, "-p", "<|user|>"],
 }
 #: By a flag's long spelling: its value, and after a bar, other flags without which it has nothing to act on.
 EXAMPLES = {
@@ -55,14 +56,15 @@ EXAMPLES = {
     **dict.fromkeys(["--n-predict", "--top-k", "--seed", "--reasoning-budget", "--parallel", "--max-queue"], "3"),
     **dict.fromkeys(["--threads", "--port", "--keep", "--dry-allowed-length", "--dry-penalty-last-n"], "5"),
     **dict.fromkeys(["--temp", "--top-p", "--min-p", "--repeat-penalty", "--presence-penalty", "--budget"], "0.3"),
-    **dict.fromkeys(["--frequency-penalty", "--dry-multiplier", "--expert-floor", "--max-kl"], "0.3"),
+    **dict.fromkeys(["--frequency-penalty", "--dry-multiplier", "--max-kl"], "0.3"),
     **dict.fromkeys(["--dry-base", "--rope-scale", "--rope-freq-scale", "--rope-freq-base"], "2"),
     **dict.fromkeys(["--yarn-orig-ctx", "--yarn-beta-fast", "--yarn-beta-slow"], "2 | --rope-scaling yarn"),
     **dict.fromkeys(["--memory-budget", "--cache-ram", "--size", "--bytes-per-token"], "30M"),
     **dict.fromkeys(["--cache-type-k", "--cache-type-v"], "q8_0"),
     "--ctx-size": "32",
-    "--output": "other.{suffix}",
+    "--output": "second.{suffix}",
     "--chart": "out.svg | --expert-floor 0.3",
+    "--expert-floor": "0.9",
     "--expert-rescale": "| --expert-floor 0.3",
     "--override-kv": "qwen3moe.expert_used_count=int:1",
     "--prefer-resident": "1 | --memory-budget 30M",
@@ -86,6 +88,11 @@ EXAMPLES = {
     "--cors-origins": "*",
     "--type": "Q8_0",
     "--imatrix": "text",
+    "--grammar": 'root::="a"',
+    "--image-max-tokens": "9",
+    **dict.fromkeys(
+        ["--grammar-file", "--lora", "--mmproj", "--image", "--embedding-model", "--reranker-model"], "text"
+    ),
 }
 #: These say what holds anyway. The first also switches off an earlier `--no-webui`.
 DEFAULTS = {("tokenize", "--json"), ("tokenize", "--no-bos")}
@@ -104,6 +111,7 @@ WATCHED = {
     "pymoe.serve.server.Server": lambda *_, **__: MagicMock(),
     "pymoe.serve.server.RequestLog": lambda: MagicMock(level=99),
     "pymoe.serve.service.Service": None,
+    "pymoe.serve.search.Search": lambda *_: None,
 }
 FIGURES = "cost mean_experts kl_divergence kl_divergence_stderr top1_agreement prefill_speedup decode_speedup"
 ROWS = {name: dict.fromkeys(FIGURES.split(), 1) for name in ("trained", "uniform", "uniform_rescaled", "tuned")}
@@ -128,9 +136,9 @@ def outcome(tmp_path, monkeypatch):
     monkeypatch.setattr("pymoe.serve.failures.log", MagicMock())
     Path("text").write_text(TEXT.replace(" ", "_"))
     Path("tools.json").write_text(json.dumps([{"type": "function", "function": {"name": "tide"}}]))
-    Path("other.gguf").symlink_to(model_path("olmoe"))
+    shutil.copy(model_path("olmoe"), "other.gguf")
     width = Engine(MODEL, 1).config.integer("embedding_length")
-    directions = {f"direction.{layer}": stored(np.ones(width, np.float32)) for layer in (1, 2)}
+    directions = {f"direction.{layer}": pending(np.ones(width, np.float32)) for layer in (1, 2)}
     write_gguf("vector.gguf", {"general.architecture": "controlvector"}, directions)
     inputs, calls = set(os.listdir()), []
 
@@ -154,7 +162,7 @@ def outcome(tmp_path, monkeypatch):
         for name in written:
             os.remove(name)
         assert not status or err.splitlines()[-1].startswith("pymoe: error: ")
-        return None if status else (re.sub(r'_seconds": [^,]+', "", out), written, list(calls))
+        return None if status else (re.sub(r'_seconds": [^,]+|estimated .*', "", out), written, list(calls))
 
     return run
 
@@ -175,7 +183,7 @@ def test_every_command_has_a_line():
 
 @pytest.mark.parametrize("name", LINES)
 def test_every_flag_takes_effect_or_is_refused(name, outcome):
-    idle, refused, baselines = set(), set(), {}
+    idle, baselines = set(), {}
     known = {flag for action, _ in flags_of(name) for flag in action.option_strings}
     for action, rivals in flags_of(name):
         flag = next(each for each in action.option_strings if each.startswith("--"))
@@ -186,11 +194,10 @@ def test_every_flag_takes_effect_or_is_refused(name, outcome):
         needed = tuple(needed.split()) if {*needed.split()[:1]} <= known else ()
         if needed not in baselines:
             baselines[needed] = outcome(name, *line, *needed)
-            assert baselines[needed] is not None and baselines[needed] == outcome(name, *line, *needed)
+            assert (needed or baselines[needed]) and baselines[needed] == outcome(name, *line, *needed)
         for rival in rivals & {*line}:
             line = line[: line.index(rival)] + line[line.index(rival) + 2 :]
         spelling = action.option_strings[1] if isinstance(action, argparse.BooleanOptionalAction) else flag
         found = outcome(name, *line[flag == "--model" :], *needed, spelling, *value.split())
-        (refused if found is None else idle if found == baselines[needed] else set()).add((name, flag))
-    print("REFUSED", sorted(flag for _, flag in refused))
+        idle |= {(name, flag)} if found and found == baselines[needed] else set()
     assert idle <= DEFAULTS

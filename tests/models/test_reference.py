@@ -37,7 +37,9 @@ def test_the_reference_agrees_with_transformers(case):
 
 def test_every_architecture_has_a_small_model():
     wired = {path.parent.name for path in Path(__file__).parents[1].glob("families/*/model.gguf")} - {"glm-flash"}
-    assert {small.architecture for small in MODELS.values()} | wired == {f.architecture for f in ARCHITECTURES.values()}
+    assert {small.architecture for small in MODELS.values()} | wired == {
+        f.architecture for f in ARCHITECTURES.values() if not f.is_encoder
+    }
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from golden_models import model_path
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(path.parent.name for path in GOLDEN.glob("*/checkpoint.npz"))
@@ -17,8 +18,8 @@ CASES = sorted(path.parent.name for path in GOLDEN.glob("*/checkpoint.npz"))
 def unpack_checkpoint(case, folder):
     """Write a case's checkpoint into `folder`, and return that."""
     folder.mkdir(parents=True, exist_ok=True)
-    with np.load(GOLDEN / case / "checkpoint.npz") as packed:
-        pool = (GOLDEN / case / "model.gguf").read_bytes() + packed["extra"].tobytes()
+    with np.load(model_path(case).with_name("checkpoint.npz")) as packed:
+        pool = model_path(case).read_bytes() + packed["extra"].tobytes()
         weights = b"".join(pool[start:end] for start, end in packed["runs"].tolist())
         assert hashlib.sha256(weights).digest() == packed["sha256"].tobytes()
         (folder / "model.safetensors").write_bytes(weights)

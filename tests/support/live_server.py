@@ -11,6 +11,7 @@ from golden_models import model_path
 
 import pymoe
 from pymoe.generation.sampler import Sampler
+from pymoe.serve.search import Search
 from pymoe.serve.server import Server, listen
 from pymoe.serve.service import Service
 
@@ -29,12 +30,23 @@ ENDLESS = {"prompt": "a", "ignore_eos": True}
 
 @contextmanager
 def serving(
-    case="qwen3moe", api_key=None, slots=4, queue_length=256, ctx_size=600, origins=(), defaults=None, template=TEMPLATE
+    case="qwen3moe",
+    api_key=None,
+    slots=4,
+    queue_length=256,
+    ctx_size=600,
+    origins=(),
+    defaults=None,
+    template=TEMPLATE,
+    model=None,
+    embedder=None,
+    reranker=None,
 ):
-    model = pymoe.load(model_path(case), threads=1, ctx_size=ctx_size, parallel=slots, chat_template=template)
+    model = model or pymoe.load(model_path(case), threads=1, ctx_size=ctx_size, parallel=slots, chat_template=template)
     with listen("127.0.0.1", 0) as listener:
         keys = (api_key,) if isinstance(api_key, str) else api_key or ()
-        server = Server(listener, Service(model, "small", queue_length, defaults), keys, origins)
+        service = Service(model, "small", queue_length, defaults)
+        server = Server(listener, service, keys, origins, search=Search(service, embedder, reranker))
         thread = threading.Thread(target=server.run_until_stopped)
         thread.start()
         try:

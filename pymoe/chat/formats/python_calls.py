@@ -39,7 +39,7 @@ class PythonCalls(Layout):
         return f'{quoted(name)} "(" {values.arguments(member, values.comma)} ")"'
 
     def read_arguments(self, scanner: Scanner, tool: Parameters, tools: OfferedTools) -> Reading[dict[str, Any]]:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         yield from scanner.expect("(")
         while True:
             yield from scanner.skip()

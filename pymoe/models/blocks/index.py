@@ -4,7 +4,7 @@ from pymoe.checkpoints.names import Keys, Names
 from pymoe.checkpoints.settings import Settings
 from pymoe.errors import ModelError
 from pymoe.graph.attention import Picks, rank
-from pymoe.graph.functions import Rope, layer_norm
+from pymoe.graph.functions import Rope
 from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Layer
 
@@ -25,12 +25,8 @@ def budget(layer: Layer, run: int = 1) -> int:
     return positions // run
 
 
-def layer_norm(layer: Layer, name: str, x: Value, epsilon: float) -> Value:
-    return layer_norm(x, epsilon, layer.vector(f"{name}.weight", x.size), layer.vector(f"{name}.bias", x.size))
-
-
 def index_keys(layer: Layer, x: Value, epsilon: float = 1e-6) -> Value:
-    return layer_norm(layer, "indexer.k_norm", layer.linear("indexer.attn_k", x, index_shape(layer)[1]), epsilon)
+    return layer.layer_norm("indexer.k_norm", layer.linear("indexer.attn_k", x, index_shape(layer)[1]), epsilon)
 
 
 def pick(layer: Layer, x: Value, narrow: Value, keys: Value, rope: Rope, most: int, run: int = 1) -> Picks:

@@ -103,9 +103,9 @@ class Tensors:
         """RMSNorm of each head."""
         return rms(x, self.network.epsilon, self.vector(name, x.width, x.size)).named(name)
 
-    def layer_norm(self, name: str, x: Value) -> Value:
+    def layer_norm(self, name: str, x: Value, epsilon: float | None = None) -> Value:
         weight, bias = self.vector(name, x.size), self.optional(f"{name}.bias", x.size)
-        return layer_norm(x, self.network.epsilon, weight, bias).named(name)
+        return layer_norm(x, epsilon or self.network.epsilon, weight, bias).named(name)
 
     def table(self, name: str, width: int) -> np.ndarray:
         """A small tensor as float32 [rows, width]."""

@@ -48,7 +48,7 @@ class Exchange:
             group.add_up(parts, sums)
         elif rows:
             total, parts = sums[rows], [part[: len(rows)] for part in parts]
-            np.add(total, odd[rows] if op.after else odd, out=parts[group.rank])
+            np.add(total, odd[rows] if isinstance(odd, np.ndarray) else odd, out=parts[group.rank])
             group.add_up(parts, total)
             sums[rows] = total
 
