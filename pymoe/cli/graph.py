@@ -11,7 +11,7 @@ from pymoe.errors import InputError, PymoeError
 from pymoe.files.atomic import write_whole
 from pymoe.graph.draw import draw_layer
 
-_NOT_DRAWN = ("ctx_size", "memory_budget", "prefer_resident", "repack", "cache_type_k", "cache_type_v")
+_NOT_DRAWN = ("threads", "ctx_size", "memory_budget", "prefer_resident", "repack", "cache_type_k", "cache_type_v")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -55,7 +55,7 @@ def test_ranks_and_scales_that_differ_by_module(tmp_path):
 
 def test_what_is_not_plain_lora_is_refused(tmp_path):
     adapted("llama", tmp_path, modules_to_save=["norm"])
-    with pytest.raises(pymoe.ModelError, match="norm.*not a LoRA factor"):
+    with pytest.raises(pymoe.ModelError, match=r"norm.*not a LoRA factor"):
         pymoe.load(model_path("llama"), lora=tmp_path / "adapter")
     edit_json(tmp_path / "adapter" / "adapter_config.json", use_dora=True)
     with pytest.raises(pymoe.ModelError, match="use_dora"):

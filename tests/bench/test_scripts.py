@@ -49,6 +49,7 @@ RUNS = [
     Run("quality_curve {model} --prose {text} --budgets 0.5 --chunks 1 -c 32 -t 1 --chart c.svg", "Rounding alone"),
     Run("quantised_routing {model} {model} -f {text} --chunks 1 -c 32 -t 1", r"replayed \| 0\.0000"),
     Run("ranks {model} --rounds 1", "estimate for", "mpi4py mpiexec", launcher="mpiexec -n 2"),
+    Run("replay {model} --threads 2 8 --steps 1 --depth 2", r"\| 8 \|"),
     Run("restart {model} -f {text} -p 300 -n 2 -t 1", "299 of them restored"),
     Run("scaling {model} --scale 0.002", r"\| Calibration \|"),
     Run("serve load {model} -t 1 --requests 12 --clients 2", "memory"),

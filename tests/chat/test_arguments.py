@@ -84,7 +84,7 @@ SCHEMAS = {
         Visit.model_json_schema(),
         [
             VISIT,
-            {"fee": -6.02e23, "note": "é🌊", "code": "ab1", **VISIT},
+            {"fee": -6.02e17, "note": "é🌊", "code": "ab1", **VISIT},
             VISIT | {"pet": {"lives": 2**62, "kind": "cat"}},
         ],
         [VISIT | wrong for wrong in ({"day": "2023-02-29"}, {"code": "ab12"}, {"note": "a"}, {"id": "1"}, {"other": 1})]

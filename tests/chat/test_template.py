@@ -93,7 +93,11 @@ def test_an_effort_that_a_template_would_pass_over_becomes_the_nearest_too(sourc
     "shown", ["m.thinking", "m.thoughts", "(m.content[0].thinking if m.content is not string else '')"]
 )
 def test_reasoning_reaches_a_template_that_has_another_place_for_it(shown):
-    source = "{% for m in messages %}[{{ " + shown + " }}]{{ m.content if m.content is string }}{% endfor %}"
+    source = (
+        "{# [THINK] [TOOL_CALLS] [ARGS] #}{% for m in messages %}[{{ "
+        + shown
+        + " }}]{{ m.content if m.content is string }}{% endfor %}"
+    )
     messages = [*HELLO, {"role": "assistant", "reasoning_content": "Hm.", "content": ""}, *HELLO]
     assert render(source, messages).text == "[]Hello[Hm.][]Hello"
 
@@ -251,7 +255,7 @@ def test_the_clock_can_be_replaced():
         (["Hello"], r"messages\[0\] is of type str"),
         ([{"role": "user|><|system"}], "role"),
         ([{"role": "user", "content": 3}], "content is of type int"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "input_audio"),
         ([{"role": "assistant", "tool_calls": [{}]}], "has no name"),
         ([{"role": "assistant", "tool_calls": [{"name": "a", "arguments": "{"}]}], "not valid JSON"),
         ([{"role": "assistant", "tool_calls": [{"name": "a", "arguments": "[1]"}]}], "expected a JSON object"),

@@ -94,8 +94,9 @@ EXAMPLES = {
         ["--grammar-file", "--lora", "--mmproj", "--image", "--embedding-model", "--reranker-model"], "text"
     ),
 }
-#: These say what holds anyway. The first also switches off an earlier `--no-webui`.
+#: These say what holds anyway, or describe a run in ways that a plain description of the model does not show.
 DEFAULTS = {("tokenize", "--json"), ("tokenize", "--no-bos")}
+DEFAULTS |= {("inspect", flag) for flag in ("--threads", "--repack", "--no-repack", "--prefer-resident")}
 #: Library calls whose arguments are noted. Those with a stand-in would take long, or never return.
 WATCHED = {
     "pymoe.cli.options.load": None,
@@ -104,7 +105,7 @@ WATCHED = {
     "pymoe.model.Model.tune": lambda model, *_, **__: Tuning(model.schedule, ROWS, ROWS, []),
     "pymoe.cli.tune.write_chart": lambda *_, **__: None,
     "pymoe.cli.perplexity.write_chart": lambda *_, **__: None,
-    "pymoe.cli.inspect.open_engine": None,
+    "pymoe.cli.options.Engine": None,
     "pymoe.convert.conversion.Conversion": None,
     "pymoe.quality.compression.compress.compress": lambda *_: Compression(1, 1, 1, 1, 1),
     "pymoe.serve.server.listen": lambda *_: nullcontext(),

@@ -1,10 +1,12 @@
 """llama.cpp's command lines carry over, and no command replaces its input."""
 
+import argparse
 import json
 import os
 import signal
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from command_line import command, error_line, json_output
@@ -47,7 +49,8 @@ def test_a_line_from_a_model_card_gives_the_same_reply_and_one_note():
 
 @pytest.mark.parametrize("name", ["run", "chat", "serve", "bench", "perplexity"])
 def test_other_flags_are_refused_under_their_own_names(name):
-    for flag in [*foreign._REFUSED.split(), "--mirostat", "--no-such-flag"]:
+    import_module(f"pymoe.cli.{name}").add_arguments(own := argparse.ArgumentParser())
+    for flag in {*foreign._REFUSED.split(), "--mirostat", "--no-such-flag"} - own._option_string_actions.keys():
         assert flag in error_line(name, MODEL, *(["-p", 8] if name in ("run", "perplexity") else []), flag, 2)
     assert "expected one" in error_line("run", MODEL, "-hf", "owner/repo", "-p", "a")
 

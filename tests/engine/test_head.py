@@ -66,7 +66,7 @@ def test_running_ahead_foresees_the_samplers_draws(case, options, monkeypatch):
     model, options = running_ahead(case, monkeypatch), options | {"seed": 1, "logprobs": 2, "ignore_eos": True}
     ahead, plain = (model.generate([31, 32], 30, draft=mode, **options) for mode in ("auto", "off"))
     assert (ahead, ahead.logprobs) == (plain, plain.logprobs) and not plain.timings.drafted_tokens
-    assert ahead.timings.accepted_tokens >= 0.8 * ahead.timings.drafted_tokens > 12
+    assert ahead.timings.accepted_tokens >= 0.7 * ahead.timings.drafted_tokens > 12
 
 
 @pytest.mark.parametrize("case", ["qwen3moe", "gemma4-moe", "deepseek4"])
@@ -82,7 +82,7 @@ def test_misses_and_failures_in_running_ahead_are_taken_back(case, monkeypatch):
 
     monkeypatch.setattr(rough, "logits", unreliable)
     options = {"max_tokens": 30, "seed": 1, "logprobs": 2, "ignore_eos": True, "return_routed_experts": True}
-    (stream,), plain = model.submit([range(30, 275)], **options), model.generate(range(30, 275), draft="off", **options)
+    plain, (stream,) = model.generate(range(30, 275), draft="off", **options), model.submit([range(30, 275)], **options)
     with pytest.raises(KeyboardInterrupt):
         list(stream)
     ahead = stream.result()

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import fields
 
 import pytest
+from adapters import random_factors, write_adapter
 from golden_models import model_path
 from live_server import TEMPLATE, dictate
 
@@ -46,6 +47,9 @@ EFFECTS = {
     "skip_special_tokens": ("the other", saying("a<|user|>b")),
     "ignore_eos": (True, saying("a") | {"max_tokens": 4}),
     "response_format": ({"type": "json_object"}, {}),
+    "regex": ("[0-9]+", {}),
+    "grammar": ("root ::= [0-9]+", {}),
+    "lora": ("a", {"logprobs": True}),
     "logprobs": (True, {}),
     "top_logprobs": (2, {"logprobs": True}),
     "score_from": (1, {}),
@@ -88,10 +92,12 @@ ALWAYS_OBEYED = {("session", "cache_prompt"), ("session", "cache_salt")}
 
 
 @pytest.fixture(scope="module")
-def model():
+def model(tmp_path_factory):
     template = TEMPLATE.replace("<tool_call>", "{{ '\\n' if not loop.first }}<tool_call>")
     template += "{{ 'think' if enable_thinking }}{{ reasoning_effort or '' }}"
-    return pymoe.load(model_path("qwen3moe"), threads=1, chat_template=template)
+    path = model_path("qwen3moe")
+    adapter = write_adapter(tmp_path_factory.mktemp("adapter") / "a.gguf", path, random_factors(path))
+    return pymoe.load(path, threads=1, chat_template=template, lora={"a": adapter})
 
 
 def outcome(model, call, options):

@@ -34,7 +34,7 @@ def packed_product(type, data, x, threads=1, nodes=1):
     homes = [pack(type, data[start:stop], columns) if stop > start else data for start, stop in pairwise(edges)]
     table = np.array([home.ctypes.data for home in homes], np.uintp)
     stride = kernels.packed_bytes(type, 1, columns) // PANEL_ROWS
-    matrix = table.ctypes.data, 0, 0, stride, type + PACKED, 1, rows, columns, nodes
+    matrix = table.ctypes.data, 0, 0, stride, type + PACKED, 1, rows, columns, nodes, 0, 0
     quantize = _runtime.Op(_runtime.Kind.QUANTIZE, {}, [], 0, 1, columns, 0, False)
     multiply = _runtime.Op(_runtime.Kind.MATMUL, {"cap": 0}, [matrix], 0, 1, rows, 0, False)
     blocks = "arena", 0, columns // 32 * _runtime.BLOCK_BYTES, 0

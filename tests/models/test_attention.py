@@ -66,7 +66,9 @@ def case(request):
 def looked_up(graph, array):
     """Token t gives row t."""
     table = Matrix("table", format_named("F32"), array.reshape(1, len(array), -1).view(np.uint8))
-    return graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,)).heads(array.shape[1])
+    return graph.record(Kind.EMBED, (), 1, table.columns, matrices=(table,), boundary=0, by_position=False).heads(
+        array.shape[1]
+    )
 
 
 def runner_for(answers, types, threads):

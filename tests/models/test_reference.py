@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from golden_models import CASES, distance, expected, model_path
+from golden_models import CASES, FAMILY_CASES, distance, expected, model_path
 from reference import Reference
 from small_models import MODELS, StoredModel, widened
 
 import pymoe
 from pymoe.engine.step import Piece, Taps
+from pymoe.files.model_file import ModelFile
 from pymoe.models import ARCHITECTURES
 
 # The 16-bit cache is all that rounds.
@@ -36,7 +37,8 @@ def test_the_reference_agrees_with_transformers(case):
 
 
 def test_every_architecture_has_a_small_model():
-    wired = {path.parent.name for path in Path(__file__).parents[1].glob("families/*/model.gguf")} - {"glm-flash"}
+    wired = {ModelFile(model_path(case)).metadata["general.architecture"] for case in FAMILY_CASES}
+    wired |= {"qwen3vl"}  # the same code as qwen3vlmoe
     assert {small.architecture for small in MODELS.values()} | wired == {
         f.architecture for f in ARCHITECTURES.values() if not f.is_encoder
     }

@@ -87,7 +87,7 @@ def test_the_result_is_like_the_input_and_casts_leave_the_experts():
 def test_layers_share_scratch_and_threads_take_turns():
     layers, batches = [built("Q8_0"), built("Q8_0", "geglu")] * 8, [inputs(40, seed=seed) for seed in range(16)]
     wanted = [layer(*batch) for layer, batch in zip(layers, batches, strict=True)]
-    assert layers[0]._layer._programs[2, 2].arena is layers[1]._layer._programs[2, 2].arena
+    assert layers[0]._layer._products[2, 2].program.arena is layers[1]._layer._products[2, 2].program.arena
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(lambda layer, batch: layer(*batch), layers, batches), wanted))
 
@@ -101,7 +101,7 @@ def test_brief_calls_leave_torch_its_cpus(monkeypatch, threads, torch_threads, t
     monkeypatch.setattr(torch, "get_num_threads", lambda: torch_threads)
     experts, batch = Experts(GATE, UP, DOWN, "F32", limit=2, threads=threads, **BIASES), inputs(tokens)
     assert torch.equal(experts(*batch), built()(*batch))
-    assert [program.workers.count for program in experts._layer._programs.values()] == [used]
+    assert [product.program.workers.count for product in experts._layer._products.values()] == [used]
 
 
 def test_backward_fails_loudly():

@@ -22,7 +22,11 @@ def golden(model, case):
     wanted = expected(case)
     ids, session = wanted["tokens"], model.session()
     found = {"logits": model.logits(ids), "pieces": [session.eval(ids[:45]), *(session.eval([id]) for id in ids[45:])]}
-    return found | ({"schedule_logits": model.logits(ids, wanted["schedule"])} if case in MOE_CASES else {})
+    return found | (
+        {"schedule_logits": model.logits(ids, model.make_schedule(wanted["schedule"], rescale=False))}
+        if case in MOE_CASES
+        else {}
+    )
 
 
 def branches(model, case):

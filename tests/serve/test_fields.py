@@ -50,7 +50,15 @@ CHANGES = {
     **dict.fromkeys(("reasoning_effort", "verbosity"), "low"),
     **dict.fromkeys(("expert_ban", "expert_force"), {"1": [0]}),  # noqa: RUF024
     "parallel_tool_calls": False,
-    "expert_layers": 1,
+    **dict.fromkeys(("expert_layers", "prompt_expert_layers"), 1),
+    **dict.fromkeys(("expert_bias", "expert_gains"), {"1": {"0": 0.5}}),  # noqa: RUF024
+    **dict.fromkeys(("grammar", "guided_grammar"), 'root ::= "x"'),
+    **dict.fromkeys(("regex", "guided_regex"), "x"),
+    "guided_choice": ["x"],
+    "guided_json": SCHEMA,
+    "structured_outputs": {"regex": "x"},
+    "return_routed_experts": True,
+    "lora": False,
     "logit_bias": {"9": 5},
     "stop_sequences": ["x"],
     "dry_sequence_breakers": ["x"],
@@ -72,7 +80,7 @@ CHANGES = {
     "tool_choice": {MESSAGES: {"type": "none"}, None: "none"},
 }
 #: These are the input itself, or shape the response. Other tests see them work.
-OTHERS = {"given", "prompt", "messages", "input", "stream", "stream_options", "echo"}
+OTHERS = {"given", "prompt", "messages", "input", "stream", "stream_options", "echo", "model"}
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +134,7 @@ def test_a_field_of_any_protocol_takes_effect_or_is_refused_by_name(ask, path):
 
 @pytest.mark.parametrize("path", BODIES)
 def test_unsupported_fields_are_refused_and_harmless_ones_change_nothing(ask, path):
-    for name in (*UNSUPPORTED, "expert_layer", "return_routed_experts"):
+    for name in (*UNSUPPORTED, "expert_layer"):
         assert ask(path, **{name: 3}).startswith(f"{name} is 3")
     off = {"xtc_probability": 0, "typical_p": 1.0, "top_n_sigma": -1, "grammar": "", "n": 1, "logprobs": False}
     off |= {"samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"], "tools": []}

@@ -47,7 +47,8 @@ def begin(live, body, length=None):
     [
         ({"messages": None}, "messages is missing"),
         ({"messages": []}, "messages is empty"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "has no text"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "has no text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "reads only text"),
         ({"max_tokens": "5"}, "max_tokens is '5'"),
         ({"max_tokens": -2}, "max_tokens is -2"),
         ({"temperature": -1}, "temperature is -1"),
@@ -140,7 +141,7 @@ def test_a_body_that_never_ends(live, monkeypatch):
 
 
 def test_unknown_routes_and_models(live):
-    assert "GET /v1/embeddings" in refusal(live.http.get("/v1/embeddings"), 404)
+    assert "GET /v1/files" in refusal(live.http.get("/v1/files"), 404)
     assert "no route GET" in refusal(live.http.get(CHAT), 405)
     assert "no model 'other'" in refusal(live.http.get("/v1/models/other"), 404)
 

@@ -61,8 +61,9 @@ TOKENS = {
 }
 _MARKERS = {"qwen": "<|vision_start|><|image_pad|><|vision_end|>", "smolvlm": "<image>"}
 _TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{% if part.type == 'image' %}MARKER{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %};{% endfor %}assistant:"
+    "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if part.type == 'image' %}MARKER{% else %}{{ part.text }}{% endif %}{% endfor %}"
+    "{% endif %};{% endfor %}assistant:"
 )
 
 

@@ -150,7 +150,7 @@ def test_stop_ids():
     ("key", "value"),
     [
         ("pre", "novel"),
-        ("model", "bert"),
+        ("model", "rwkv"),
         ("tokens", 3),
         ("token_type", [1]),
         ("merges", None),

@@ -118,7 +118,7 @@ def test_files_load_back(model, tmp_path, ids, count, suffix):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda d: d.update(version=3), "version 3; this pymoe reads up to 2"),
+        (lambda d: d.update(version=4), "version 4; this pymoe reads up to 3"),
         (lambda d: d.pop("format"), "not a trace"),
         (lambda d: d.pop("pieces"), "lacks 'pieces'"),
         (lambda d: d.update(pieces=[1, 2]), "as many ids as strings"),

@@ -82,7 +82,8 @@ def _read_children(scanner: Scanner, tool: Parameters, options: Options, depth: 
         inner = tool.item(options) if is_list else tool.member(options, key)
         text = yield from scanner.before(MARKER)
         if (yield from scanner.peek("</")):
-            empty = next((spelt for kind, spelt in _EMPTY.items() if kind in kinds(inner)), "")
+            fitting = kinds([option for option in inner if _may_be_empty(option)]) if inner else kinds(inner)
+            empty = next((spelt for kind, spelt in _EMPTY.items() if kind in fitting), "")
             children.append((key, json.loads(empty) if empty and not text else typed_value(text, kinds(inner))))
         elif text.strip() or depth >= _MAX_DEPTH:
             raise Unreadable
@@ -97,6 +98,11 @@ def _read_children(scanner: Scanner, tool: Parameters, options: Options, depth: 
     option = next((option for option in options if members.keys() <= option.get("properties", {}).keys()), {})
     left_out = (key for key in option.get("properties", ()) if key in option.get("required", ()) and key not in members)
     return members | {key: None for key in left_out if _is_nullable(tool, option, key)}
+
+
+def _may_be_empty(option: Schema) -> bool:
+    needs_text = any(option.get(key) for key in ("pattern", "format", "minLength", "minItems"))
+    return not needs_text and (option["type"] != "string" or "" in option.get("enum", [""]))
 
 
 def _is_nullable(tool: Parameters, option: Schema, key: str) -> bool:

@@ -18,7 +18,7 @@ _NO_IMAGE = "Could not process image: "
 
 
 def note(kind: Any) -> str:
-    return f"[Content of the type {kind!s:.40} is left out here, because this model cannot read it.]"
+    return f"[Content of the type {kind!s:.40} is left out here, because this model reads only text.]"
 
 
 def readable(content: Any, is_question: bool = False) -> Any:
