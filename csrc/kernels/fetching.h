@@ -79,13 +79,25 @@ INLINE void fetch_here(uintptr_t *from, int bytes) {
     __asm__ volatile("" : : "r"(*from));
 }
 
+/* Whether the first pass has anything left. Its first part may have to give way to its second. */
+INLINE bool has_lines(fetch_pass *p) {
+    if (p->next < p->end) return true;
+    if (!p->then) return false;
+    *p = (fetch_pass){p->then, p->then_end, 0, 0};
+    return true;
+}
+
+/* Where the next lines are, for a caller that fetches them itself. Past the end, it is the last ones again. */
+INLINE uintptr_t take_lines(fetcher *ahead, int lines) {
+    fetch_pass *p = ahead->passes;
+    if (has_lines(p)) p->next += (size_t)lines * CACHE_LINE;
+    return p->next - (size_t)lines * CACHE_LINE;
+}
+
 /* One pass only: with several tokens, arithmetic leaves memory the time to take every request. */
 INLINE void fetch_some(fetcher *ahead) {
     fetch_pass *p = ahead->passes;
-    if (p->next >= p->end) {
-        if (!p->then) return;
-        *p = (fetch_pass){p->then, p->then_end, 0, 0};
-    }
+    if (!has_lines(p)) return;
     uintptr_t next = p->next;
     ROLLED for (int line = 0; line < ahead->pace; line++, next += CACHE_LINE) prefetch(next);
     p->next = next;

@@ -95,7 +95,8 @@ static void multiply_by_panels(const pm_product *product, code_layout layout, fi
     code_panel panel;
     panel.zero_shift = zero_shift(layout);
     const int block_groups = layout.block / PM_GROUP, groups = product->columns / PM_GROUP;
-    const int tiles = (product->tokens + TILE_TOKENS - 1) / TILE_TOKENS;
+    const int most = tile_tokens(layout.bits, bias_of(layout), layout.runs);
+    const int tiles = (product->tokens + most - 1) / most;
 
     /* The next panel's lines are shared between unpacking and tiles by the time that each takes. */
     const int group_lines = (TILE_ROWS * layout.block_bytes / block_groups + CACHE_LINE - 1) / CACHE_LINE;

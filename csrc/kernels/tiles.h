@@ -130,7 +130,22 @@ typedef struct {
     fetcher ahead;
 } tile_work;
 
+#ifdef HALF_SUMS
+#include "kernels/staged_tiles.h"
+/* Wider codes, and groups of two runs, need more registers for each token. */
+INLINE bool is_staged(int bits, code_bias bias, int runs) { return bits <= 4 + (bias == ZEROED) && runs == 1; }
+INLINE int tile_tokens(int bits, code_bias bias, int runs) { return is_staged(bits, bias, runs) ? TILE_TOKENS : 4; }
+#else
+#define is_staged(bits, bias, runs) false
+#define tile_tokens(bits, bias, runs) TILE_TOKENS
+#define multiply_staged_tile(work, tokens, bias) (void)0
+#endif
+
 INLINE void multiply_tile(tile_work *work, int tokens, int bits, code_bias bias, int runs) {
+    if (is_staged(bits, bias, runs)) {
+        multiply_staged_tile(work, tokens, bias);
+        return;
+    }
     vf totals[TILE_TOKENS][TILE_VECTORS];
     const pm_block *rows[TILE_TOKENS];
     UNROLLED for (int t = 0; t < tokens; t++) {
@@ -153,7 +168,7 @@ typedef void tile_function(tile_work *work, int tokens);
 
 INLINE void multiply_any_tile(tile_work *work, int tokens, int bits, code_bias bias, int runs) {
 #define TILE_OF(count)                                                                                                 \
-    if (count <= TILE_TOKENS && tokens == count) multiply_tile(work, count, bits, bias, runs);
+    if (count <= tile_tokens(bits, bias, runs) && tokens == count) multiply_tile(work, count, bits, bias, runs);
     TILE_OF(1) else TILE_OF(2) else TILE_OF(3) else TILE_OF(4) else TILE_OF(5) else TILE_OF(6)
 #undef TILE_OF
 }

@@ -7,7 +7,12 @@
 #include "vectors.h"
 
 /* 16 registers: 8 to 12 hold integer sums, and the float sums of a matrix tile wait in memory. */
-enum { TILE_VECTORS = 2, TILE_TOKENS = 4, PAIR_VECTORS = 2, PAIR_QUERIES = 6, FLOAT_ROWS = 4, FLOAT_TOKENS = 3 };
+#ifdef PM_AVX_VNNI
+enum { TILE_TOKENS = 4 };
+#else
+enum { TILE_TOKENS = 6 };
+#endif
+enum { TILE_VECTORS = 2, PAIR_VECTORS = 2, PAIR_QUERIES = 6, FLOAT_ROWS = 4, FLOAT_TOKENS = 3 };
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }

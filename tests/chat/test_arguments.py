@@ -87,7 +87,7 @@ SCHEMAS = {
             {"fee": -6.02e17, "note": "é🌊", "code": "ab1", **VISIT},
             VISIT | {"pet": {"lives": 2**62, "kind": "cat"}},
         ],
-        [VISIT | wrong for wrong in ({"day": "2023-02-29"}, {"code": "ab12"}, {"note": "a"}, {"id": "1"}, {"other": 1})]
+        [VISIT | wrong for wrong in ({"day": "2023-02-30"}, {"code": "ab12"}, {"note": "a"}, {"id": "1"}, {"other": 1})]
         + [VISIT | {"pet": {"kind": "dog", "puppies": [{"kind": "dog"}] * 3}}, {"day": VISIT["day"]}],
     ),
     "zod": (

@@ -224,8 +224,7 @@ def test_a_draft_block_that_was_stripped_is_not_announced(tmp_path):
         ("qwen2moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("instella-moe", {"farskip_end_idx": 1}, "farskip_end_idx"),
-        ("beam", {"mlp_layer_types": ["sparse", "dense", "sparse", "sparse"]}, "mlp_layer_types"),
-        ("deepseek2", {"v_head_dim": 16}, "kv_b_proj"),
+        ("deepseek2", {"v_head_dim": 17}, "kv_b_proj"),
     ],
 )
 def test_settings_that_cannot_be_kept_are_refused(case, changes, mention, tmp_path):

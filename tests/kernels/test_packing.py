@@ -45,7 +45,7 @@ def packed_product(type, data, x, threads=1, nodes=1):
     rooms, out = np.zeros(threads * room, np.uint8), np.empty((tokens, rows), np.float32)
     memory = arena.ctypes.data, rooms.ctypes.data, room, 0
     program = _runtime.Program(kernels, [[quantize], [multiply]], *memory, threads, nodes)
-    step = _runtime.Step([([0] * tokens, 0, tokens, 0, 0, 0, 0, 0, 0, ())], 0, out.ctypes.data, 0)
+    step = _runtime.Step([([0] * tokens, 0, tokens, 0, 0, 0, 0, 0, 0, (), 0, False, None)], 0, out.ctypes.data, 0)
     pool, stage = _runtime.Pool(threads, 1, nodes), 0
     while stage < 2:
         stage, _ = program.run(pool, step, stage, 2, False)
