@@ -1,10 +1,11 @@
 """Ctrl-C, put off to places where it can do no harm. Python would raise it between any two instructions."""
 
 import _signal as signal
-import os
 import threading
 from types import FrameType
 from typing import Any
+
+from pymoe.system import after_fork
 
 # `signal` wraps `_signal` only to turn numbers into enums, which would take a quarter of Python's time in a step.
 
@@ -75,4 +76,4 @@ def _after_fork() -> None:
         signal.signal(signal.SIGINT, usual)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

@@ -1,20 +1,31 @@
-"""What pymoe asks of the operating system. Everything particular to Linux is here, and is optional elsewhere."""
+"""What pymoe asks of the operating system. Everything particular to Linux, macOS or Windows is here."""
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
+import platform
 import re
+import shlex
+import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
-_LINUX = sys.platform == "linux"
+if sys.platform == "win32":
+    import msvcrt
+    import winreg
+else:
+    import fcntl
+
+_LINUX, _WINDOWS = sys.platform == "linux", sys.platform == "win32"
+_GENERIC_READ, _SHARE_ALL, _OPEN_EXISTING, _OVERLAPPED, _NO_BUFFERING = 1 << 31, 7, 3, 1 << 30, 1 << 29
+_FSCTL_SET_SPARSE, _ERROR_HANDLE_EOF, _ERROR_IO_PENDING = 0x900C4, 38, 997
 _MADV_DONTNEED, _MADV_HUGEPAGE, _MADV_POPULATE_READ = 4, 14, 22
 _HUGE_PAGE = 2 << 20
 _MPOL_DEFAULT, _MPOL_PREFERRED, _MPOL_INTERLEAVE = 0, 1, 3
@@ -47,6 +58,8 @@ def default_threads(root: Path = Path("/")) -> int:
 
     Efficiency and low-power cores are left out, unless the process has no faster ones.
     """
+    if _WINDOWS:
+        return min(fastest_cores(_windows_cores()) or cpu_limit(), cpu_limit())
     topology = root / "sys/devices/system/cpu"
     efficient, low_power = (_listed(root / f"sys/devices/cpu_{kind}/cpus") for kind in ("atom", "lowpower"))
     cpus = usable_cpus() - efficient - low_power or usable_cpus() - low_power or usable_cpus()
@@ -54,8 +67,22 @@ def default_threads(root: Path = Path("/")) -> int:
     return min(_mac_number("hw.perflevel0.physicalcpu") or len(cores), cpu_limit(root))
 
 
+def fastest_cores(records: bytes) -> int:
+    """How many cores are of the fastest kind, by Windows' records: each has its size at byte 4 and its kind at 9."""
+    kinds, at = [], 0
+    while at < len(records):
+        size, kind = struct.unpack_from("<4xIxB", records, at)
+        kinds.append(kind)
+        at += size
+    return kinds.count(max(kinds, default=0))
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that the process could fill without swapping, cgroup limits included."""
+    if _WINDOWS:
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its size, all memory, what is available, and more
+        _kernel32().GlobalMemoryStatusEx(status)
+        return min(status[2], status[4])  # Windows also refuses what its page file could not back
     available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if percent := _mac_number("kern.memorystatus_level"):  # what `memory_pressure` calls free
         available = available * percent // 100
@@ -71,17 +98,39 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def cpu_name() -> str:
+    if sys.platform == "win32":
+        key = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key) as processor:
+            return winreg.QueryValueEx(processor, "ProcessorNameString")[0].strip()
     for line in _read(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
-    return os.uname().machine
+    return platform.machine()
+
+
+def user_cache_folder() -> Path:
+    """Where programs keep what they can make again."""
+    usual = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA") or "~/AppData/Local"}
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual.get(sys.platform, "~/.cache")).expanduser()
+
+
+def split_command(line: str) -> list[str]:
+    """The words of a command line. On Windows, a backslash is part of a path."""
+    return shlex.split(line.replace("\\", "\\\\") if _WINDOWS else line)
+
+
+def after_fork(mend: Callable[[], None]) -> None:
+    """Have a function called in every forked child."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=mend)
 
 
 def reserve(size: int, huge: bool = True) -> np.ndarray:
     """Zeroed bytes that take memory only where they are touched, and return to the system with the last view."""
     huge = huge and _LINUX and size >= _HUGE_PAGE
+    private: dict[str, Any] = {} if _WINDOWS else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS}
     try:
-        region = mmap.mmap(-1, max(size, 1) + huge * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        region = mmap.mmap(-1, max(size, 1) + huge * _HUGE_PAGE, **private)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot reserve {size:,} bytes") from None
     whole = np.frombuffer(region, np.uint8)
@@ -97,6 +146,10 @@ def prefer_huge_pages(mapped: np.ndarray) -> None:
 
 def prefault(mapped: np.ndarray) -> None:
     """Read mapped bytes in and enter them in the page tables: a prefetch of a page that is not there does nothing."""
+    if _WINDOWS:  # a mapped file cannot shrink there, so touching its pages is safe
+        span = (ctypes.c_size_t * 2)(mapped.ctypes.data, mapped.nbytes)
+        _kernel32().PrefetchVirtualMemory(ctypes.c_void_p(-1), ctypes.c_size_t(1), span, 0)
+        mapped[:: mmap.PAGESIZE].sum()
     _advise(mapped, _MADV_POPULATE_READ)
 
 
@@ -106,20 +159,58 @@ def let_go(mapped: np.ndarray) -> None:
     It must never be given other memory, which it would zero.
     """
     if len(mapped) and not mapped.flags.writeable:
-        _advise(mapped, _MADV_DONTNEED, (len(mapped) - 1) * mapped.strides[0] + mapped.shape[1])
+        size = (len(mapped) - 1) * mapped.strides[0] + mapped.shape[1]
+        if _WINDOWS:  # which drops pages that were never locked from the working set
+            _kernel32().VirtualUnlock(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(size))
+        _advise(mapped, _MADV_DONTNEED, size)
 
 
-def open_uncached(path: Path) -> int:
-    """A descriptor whose reads pass by the page cache, where the file system allows. They must be of whole pages."""
+def open_for_reads(path: Path, uncached: bool) -> int:
+    """A descriptor for `read_at`. Uncached reads pass by the page cache where they can, and must be of whole pages."""
+    if sys.platform == "win32":
+        flags, access = _OVERLAPPED | _NO_BUFFERING * uncached, ctypes.c_uint32(_GENERIC_READ)
+        if (handle := _kernel32().CreateFileW(str(path), access, _SHARE_ALL, None, _OPEN_EXISTING, flags, None)) == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY)
     try:
-        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0) * uncached)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
         return os.open(path, os.O_RDONLY)
-    if hasattr(fcntl, "F_NOCACHE"):
+    if uncached and hasattr(fcntl, "F_NOCACHE"):
         fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
     return descriptor
+
+
+def read_at(descriptor: int, memory: np.ndarray, offset: int) -> int:
+    """Read some bytes from that place in a file, and return how many. Any number of threads may do so at once."""
+    if sys.platform == "win32":
+        api, handle, count = _kernel32(), ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), ctypes.c_uint32()
+        event = api.CreateEventW(None, True, False, None)
+        request = (ctypes.c_uint64 * 4)(0, 0, offset, event)  # OVERLAPPED
+        has_begun = api.ReadFile(handle, ctypes.c_void_p(memory.ctypes.data), min(len(memory), 1 << 30), None, request)
+        has_begun = has_begun or ctypes.get_last_error() == _ERROR_IO_PENDING
+        is_done = has_begun and api.GetOverlappedResult(handle, request, ctypes.byref(count), True)
+        error = ctypes.get_last_error()
+        api.CloseHandle(ctypes.c_void_p(event))
+        if not is_done and error != _ERROR_HANDLE_EOF:
+            raise ctypes.WinError(error)
+        return count.value
+    return os.preadv(descriptor, [memory.data], offset)
+
+
+def extend_sparsely(file: BinaryIO, size: int) -> None:
+    """Make a file that long, with zeros that take no room on the disk."""
+    if sys.platform == "win32":  # `truncate` would write them
+        handle, unused = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), ctypes.byref(ctypes.c_uint32())
+        _kernel32().DeviceIoControl(handle, _FSCTL_SET_SPARSE, None, 0, None, 0, unused, None)
+        if file.seek(0, os.SEEK_END) < size:
+            file.seek(size - 1)
+            file.write(b"\0")
+        file.flush()
+    else:
+        file.truncate(size)
 
 
 def numa_nodes(root: Path = Path("/")) -> dict[int, set[int]]:
@@ -178,7 +269,7 @@ def _nodes_to_interleave() -> ctypes.Array | None:
 
 def _policy_call(name: str, *arguments: object) -> None:
     """Like advice, it may be refused."""
-    if number := _POLICY_CALLS.get(os.uname().machine, {}).get(name):
+    if number := _POLICY_CALLS.get(platform.machine(), {}).get(name):
         _libc().syscall(*(ctypes.c_ulong(value) if isinstance(value, int) else value for value in (number, *arguments)))
 
 
@@ -214,6 +305,23 @@ def _mac_number(name: str) -> int:
 @cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+@cache
+def _kernel32() -> Any:
+    if sys.platform == "win32":
+        library = ctypes.WinDLL("kernel32", use_last_error=True)
+        library.CreateFileW.restype = library.CreateEventW.restype = ctypes.c_ssize_t
+        return library
+
+
+def _windows_cores() -> bytes:
+    records, size = ctypes.create_string_buffer(1 << 18), ctypes.c_uint32(1 << 18)
+    return (
+        records.raw[: size.value]
+        if _kernel32().GetLogicalProcessorInformationEx(0, records, ctypes.byref(size))
+        else b""
+    )
 
 
 def _cgroup_folders(controller: str, root: Path) -> list[Path]:

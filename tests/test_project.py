@@ -20,7 +20,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A module imports only from its own part and from earlier levels.
 LEVELS = [
     ["_version", "errors", "results"],
-    ["system", "progress", "interrupts", "crew"],
+    ["system"],
+    ["progress", "interrupts", "crew"],
     ["files"],
     ["kernels", "text"],
     ["graph", "chat", "checkpoints"],

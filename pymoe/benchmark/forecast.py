@@ -52,6 +52,11 @@ def tokens_per_second(runner: Runner, schedule: Sequence[int], positions: range,
     return tokens / seconds / _OVERHEAD
 
 
+def dense_tokens_per_second(weights: float, format: Format, sharing: int, machine: Machine) -> float:
+    """For a model that is known only by the weights that a token meets, where `sharing` tokens share each."""
+    return 1 / (weights * _seconds_per_product(format, sharing, machine) * _OVERHEAD)
+
+
 def _probed(tokens: int) -> int:
     """The nearest power of two below, so that a few probes serve all ops."""
     return min(1 << max(tokens.bit_length() - 1, 0), _MOST_PROBE_TOKENS)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import statistics
 import subprocess
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 from pymoe.benchmark.plan import Case, Plan
 from pymoe.errors import InputError, PymoeError
+from pymoe.system import split_command
 
 _HELP_SECONDS = 30
 #: The fields of llama-bench's rows that hold results. Any other that varies within a test is a setting.
@@ -37,7 +37,7 @@ class Peer:
     def __init__(self, command: str) -> None:
         self.name = command.strip()
         try:
-            words = [command] if os.path.isfile(command) else shlex.split(command)
+            words = [command] if os.path.isfile(command) else split_command(command)
         except ValueError as error:
             raise InputError(f"cannot read the peer {command!r}: {str(error).lower()}") from None
         if not words or not (program := shutil.which(os.path.expanduser(words[0]))):

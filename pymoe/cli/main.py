@@ -34,6 +34,7 @@ COMMANDS = {
     "schedule": "copy a model with a schedule in its metadata",
     "prune": "copy a model without the experts that a text needs least",
     "tokenize": "print the token ids of a text",
+    "doctor": "describe this machine, and how well-known models would run on it",
 }
 
 #: The arguments that may name files which a command reads.
@@ -136,7 +137,8 @@ def _ending_on_signals() -> Iterator[None]:
         raise _Terminated(number)
 
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    known = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
+    numbers = [n for n in known if is_main and signal.getsignal(n) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, end)
     try:

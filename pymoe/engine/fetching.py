@@ -16,17 +16,17 @@ from pymoe.kernels import _runtime
 from pymoe.kernels._kernels import PACKED, PANEL_ROWS, Kernels
 
 #: Streams, and the bytes that are prefetched ahead of them: `pm_fetching` in csrc/kernels/products.h.
-WAYS = (1, 8192), (1, 3072), (2, 6144), (2, 2048), (4, 6144), (4, 2048)
+WAYS = (1, 8192), (1, 3072), (2, 4096), (2, 2048), (4, 4096)
 #: With less memory to read, a trial would time the last-level cache.
 LEAST_BYTES = 256 << 20
 _TYPE, _ROWS, _COLUMNS = GGMLQuantizationType.Q4_K, 768, 2048  # an expert of middling size
-_THREAD_SLICES, _MOST_SLICES, _ROUNDS = 8, 128, 5
+_THREAD_SLICES, _MOST_SLICES, _ROUNDS = 8, 128, 25
 #: By how much another way must beat the first, so that noise does not choose.
-_MARGIN = 1.03
+_MARGIN = 1.01
 
 
 def choose_fetching(buffers: Sequence[np.ndarray], kernels: Kernels, workers: Workers) -> None:
-    """Set `kernels.fetching`. The byte buffers, which must be in memory, stand in for weights. Takes about 15 ms."""
+    """Set `kernels.fetching`. The byte buffers, which must be in memory, stand in for weights. Takes about 60 ms."""
     size = kernels.packed_bytes(_TYPE, _ROWS, _COLUMNS)
     if not size:
         return
@@ -39,7 +39,7 @@ def choose_fetching(buffers: Sequence[np.ndarray], kernels: Kernels, workers: Wo
         product.slices[:] = list(islice(unread, len(product.slices)))
         kernels.fetching = WAYS[way]
         seconds[trial, way] = product.seconds()
-    typical = np.median(seconds, axis=0)
+    typical = np.median(seconds / seconds.mean(axis=1, keepdims=True), axis=0)  # the machine's speed drifts
     typical[0] /= _MARGIN
     kernels.fetching = WAYS[typical.argmin()]
 

@@ -1,6 +1,5 @@
 """Pools of threads, shared by everything that asks for the same count, and locks that survive a fork."""
 
-import os
 import threading
 from functools import cached_property
 from typing import Protocol
@@ -8,7 +7,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from pymoe.errors import InputError
 from pymoe.kernels import _runtime
-from pymoe.system import cpu_limit, default_threads, home_nodes, spread_threads
+from pymoe.system import after_fork, cpu_limit, default_threads, home_nodes, spread_threads
 
 MAX_THREADS = 1024
 
@@ -75,4 +74,4 @@ def _after_fork() -> None:
 
 _forkable: WeakSet[Forkable] = WeakSet()
 _workers: WeakValueDictionary[int, Workers] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

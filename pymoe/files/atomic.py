@@ -97,7 +97,8 @@ def _locked_folder(beside: str | os.PathLike[str]) -> Iterator[Path]:
             is_begun = any(file.name != "lock" for file in other.iterdir()) or time.time() - other.stat().st_mtime > 60
             if is_begun and not other.is_symlink():
                 with FileLock(other / "lock", timeout=0):
-                    shutil.rmtree(other)
+                    pass  # its owner has died. Windows cannot delete a lock that is held
+                shutil.rmtree(other)
     folder = Path(tempfile.mkdtemp(".partial", _STEM, parent))
     lock = FileLock(folder / "lock", timeout=0, thread_local=False)
     try:

@@ -66,7 +66,7 @@ class Reader:
         weakref.finalize(self, _close, self._descriptors)
         for path in file.paths:
             try:
-                self._descriptors[path] = system.open_uncached(path) if direct else os.open(path, os.O_RDONLY)
+                self._descriptors[path] = system.open_for_reads(path, uncached=direct)
             except OSError as error:
                 raise ModelError(f"{path}: cannot open the file: {error.strerror}") from None
         self._opened = {path: os.fstat(descriptor) for path, descriptor in self._descriptors.items()}
@@ -74,10 +74,10 @@ class Reader:
     def read(self, extent: Extent, memory: np.ndarray) -> None:
         """Fill `memory`, which starts on a sector, with the extent's sectors. The extent then begins at its `lead`."""
         path, lead, done = extent.path, extent.lead, 0
-        target = memory[: extent.span].data
+        target = memory[: extent.span]
         while done < lead + extent.size:
             try:
-                count = os.preadv(self._descriptors[path], [target[done:]], extent.offset - lead + done)
+                count = system.read_at(self._descriptors[path], target[done:], extent.offset - lead + done)
             except OSError as error:
                 self.check_unchanged()
                 raise ModelError(f"{path}: cannot read the file: {error.strerror}") from None

@@ -124,6 +124,7 @@ class Placement:
             chores = chain(_while_it_fits(packer), chores or ())
 
         names = {m.name for m in footprint.multiplied if m not in own and not (is_now and m in growth)}
+        names.add("token_embd.weight")  # or each new token might wait for the disk
         tensors = [tensor for file in footprint.files for tensor in file.tensors.values() if tensor.name in names]
         mapped = [tensor.data.reshape(-1) for tensor in tensors] if size < FITTING_SHARE * available else []
         for part in mapped:

@@ -10,6 +10,7 @@ from huggingface_hub.utils import build_hf_headers, get_session
 
 from pymoe.errors import ModelError
 from pymoe.files.header import MAGIC, MAX_HEADER_BYTES, parse_header
+from pymoe.system import extend_sparsely
 
 _FIRST_BYTES = 1 << 18
 
@@ -21,7 +22,7 @@ def fetch_header(repository: str, name: str, path: Path) -> Path:
     with path.open("w+b") as file:
         while have < min(size, MAX_HEADER_BYTES):
             have, size = _fetch_range(url, file, have, max(2 * have, _FIRST_BYTES))
-            file.truncate(size)
+            extend_sparsely(file, size)
             with mmap.mmap(file.fileno(), 0) as content:
                 if (_ends_gguf_header if name.endswith(".gguf") else _ends_safetensors_header)(content, have):
                     break

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +26,7 @@ from pymoe.sources.names import (
     stem_of,
 )
 from pymoe.sources.upgrade import is_accessory, mark_current, upgrade
+from pymoe.system import user_cache_folder
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -157,8 +157,7 @@ def downloads_of(repository: str) -> Downloads:
 def cache_folder() -> Path:
     if chosen := os.environ.get("PYMOE_CACHE"):
         return Path(chosen).expanduser()
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "pymoe"
+    return user_cache_folder() / "pymoe"
 
 
 def converted_once(source: Source, folder: Path, kind: str, write: Callable[[Path], object]) -> Path:

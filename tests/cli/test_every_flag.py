@@ -179,7 +179,7 @@ def flags_of(name):
 
 
 def test_every_command_has_a_line():
-    assert COMMANDS.keys() - LINES.keys() == {"bench"}  # whose rows name every setting: see test_bench.py
+    assert COMMANDS.keys() - LINES.keys() == {"bench", "doctor"}  # their output names every setting
 
 
 @pytest.mark.parametrize("name", LINES)
