@@ -48,6 +48,9 @@ ISA_FLAGS = {"scalar": ["-DPM_PORTABLE"], **MACHINE_FLAGS.get(MACHINE, {})}
 IS_STABLE = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 # MSVC lacks the vector types that the kernels are written with. The package ziglang has a clang, and needs no SDK.
 WINDOWS_COMPILER = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-fno-sanitize=undefined"]
+IS_WINDOWS = sysconfig.get_platform().startswith("win")
+# Its headers and import library. To build on another system, name a copy, and set _PYTHON_HOST_PLATFORM=win-amd64.
+WINDOWS_PYTHON = Path(os.environ.get("PYMOE_WINDOWS_PYTHON", sys.base_prefix))
 
 MODULES = {
     "_kernels": ["csrc/dispatch.c", *sorted(glob("csrc/kernels/*.c"))],
@@ -70,6 +73,9 @@ def variants(source: str) -> dict[str, list[str]]:
 class ParallelBuild(build_ext):
     """Compile each file with its own flags, on every core."""
 
+    def get_ext_filename(self, name: str) -> str:
+        return os.path.join(*name.split(".")) + ".pyd" if IS_WINDOWS and IS_STABLE else super().get_ext_filename(name)
+
     def build_extension(self, extension: Extension) -> None:
         module = Path(self.get_ext_fullpath(extension.name))
         newest = max(map(os.path.getmtime, [*extension.sources, *extension.depends]))
@@ -79,8 +85,8 @@ class ParallelBuild(build_ext):
         with ThreadPoolExecutor(os.cpu_count()) as workers:
             objects = list(workers.map(lambda job: self._compile(*job), jobs))
         module.parent.mkdir(parents=True, exist_ok=True)
-        if sys.platform == "win32":
-            python = Path(sys.base_prefix, "libs", f"python3{'' if IS_STABLE else sys.version_info.minor}.lib")
+        if IS_WINDOWS:
+            python = Path(WINDOWS_PYTHON, "libs", f"python3{'' if IS_STABLE else sys.version_info.minor}.lib")
             library = Path(self.build_temp, f"{module.stem}.dll")  # apart, since the linker leaves more beside it
             subprocess.run([*WINDOWS_COMPILER, "-shared", "-s", *objects, python, "-o", library], check=True)
             self.copy_file(str(library), str(module))
@@ -90,10 +96,10 @@ class ParallelBuild(build_ext):
     def _compile(self, source: str, folder: str, own_flags: list[str]) -> str:
         folder, flags = os.path.join(self.build_temp, folder), [*C_FLAGS, *own_flags, "-Icsrc"]
         flags += ["-DPy_LIMITED_API=0x030B0000"] * (IS_STABLE and not source.startswith("csrc"))
-        if sys.platform != "win32":
+        if not IS_WINDOWS:
             return self.compiler.compile([source], output_dir=folder, extra_postargs=[*flags, "-pthread"])[0]
         (target := Path(folder, source).with_suffix(".obj")).parent.mkdir(parents=True, exist_ok=True)
-        flags += [f"-I{sysconfig.get_path('include')}", "-DMS_WIN64"]
+        flags += [f"-I{WINDOWS_PYTHON / 'include'}", "-DMS_WIN64"]
         subprocess.run([*WINDOWS_COMPILER, *flags, "-c", source, "-o", target], check=True)
         return str(target)
 

@@ -341,5 +341,5 @@ def _field(path: Path, name: str) -> int:
 
 def _read(path: Path) -> str:
     with suppress(OSError, UnicodeError):
-        return path.read_text().strip()
+        return path.read_text("utf-8").strip()
     return ""

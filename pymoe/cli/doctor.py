@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
         "CPU": f"{facts['cpu']}; {facts['usable_cpus']} usable, in {facts['numa_nodes']} NUMA node(s)",
         "kernels": f"{facts['kernels']} (this CPU can run {', '.join(facts['supported_kernels'])})",
         "threads": facts["threads"],
-        "memory": f"{facts['available_bytes'] / 1e9:.1f} GB available, read at {facts['bytes_per_second'] / 1e9:.1f} GB/s",
+        "memory": f"{facts['available_bytes'] / 1e9:.1f} GB available",
+        "bandwidth": f"{facts['bytes_per_second'] / 1e9:.1f} GB/s",
         "cache": facts["cache"],
         "packages": ", ".join(map(" ".join, facts["packages"].items())),
     }

@@ -5,6 +5,7 @@ import logging
 import time
 
 import anthropic
+import httpx2
 import openai
 import pytest
 from live_server import CHAT, HELLO, dictate, serving, wait_until
@@ -29,7 +30,8 @@ def live():
     with serving(api_key="sesame", ctx_size=2000, origins=(ORIGIN,)) as live:
         live.http.headers["x-api-key"] = "sesame"
         live.openai = openai.OpenAI(base_url=live.url + "/v1", api_key="sesame", max_retries=0)
-        live.anthropic = anthropic.Anthropic(base_url=live.url, api_key="sesame", max_retries=0)
+        plain = httpx2.Client(trust_env=False)  # the SDK's own sets socket options that Wine lacks
+        live.anthropic = anthropic.Anthropic(base_url=live.url, api_key="sesame", max_retries=0, http_client=plain)
         yield live
 
 

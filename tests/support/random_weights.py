@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
@@ -64,11 +65,20 @@ def rounded_inputs(x, type):
     return (np.rint(groups * (np.float32(127) / largest)) * largest.astype(np.float64) / 127).reshape(x.shape)
 
 
+def forbid(pages):
+    """Make reading that memory a crash."""
+    span = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.nbytes)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*span, 1, ctypes.byref(ctypes.c_uint32()))
+    else:
+        assert ctypes.CDLL(None).mprotect(*span, 0) == 0
+
+
 def before_guard_page(data):
     """A copy that ends where readable memory does."""
     size = -(-data.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     whole = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    forbid(whole[size:])
     copy = whole[size - data.nbytes : size].reshape(data.shape)
     copy[...] = data
     return copy
