@@ -35,7 +35,7 @@ def step_costs(model: pymoe.Model) -> None:
 
 
 def simulate(model: pymoe.Model, rates: list[float], tokens: int, rounds: int) -> None:
-    prompt, options = list(range(300, 332)), dict[str, Any](seed=0, temperature=50, ignore_eos=True)
+    prompt, options = list(range(260, 292)), dict[str, Any](seed=0, temperature=50, ignore_eos=True)
     propose, coin, gains = NetworkDrafter.propose, random.Random(0), defaultdict(list)
     for rate in rates * rounds:
         plain = model.generate(prompt, tokens, draft="off", **options)

@@ -52,7 +52,7 @@ def columns(formats: Sequence[str], folder: Path) -> Iterator[tuple[str, list[st
             guest = Guest(f"qemu-{machine}", "-cpu", cpu, stepping, "-d", "exec,nochain", "-D", path, program)
             with path.open() as log, pytest.MonkeyPatch.context() as patch:
                 guest.take_over(patch)
-                alone = [count(log, name, 1, (f"multiply_{name.lower()}",)) for name in formats]
+                alone = [count(log, name, 1, (f"multiply_stored_{name.lower()}",)) for name in formats]
                 tiled = [count(log, name, TILE_TOKENS, ("tile_",)) for name in formats]
             guest.close()
             yield isa, [f"{one:.2f} / {many:.3f}" for one, many in zip(alone, tiled, strict=True)]

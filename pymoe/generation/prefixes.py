@@ -55,6 +55,7 @@ class _Entry:
     context: Context
     buffers: list[Buffer]
     kept_for: Checkpoints
+    is_guess: bool
 
 
 class PrefixCache:
@@ -84,12 +85,13 @@ class PrefixCache:
         """Remember the context as it is now. Its owner may go on with it.
 
         What the conversation's next turn needs stays even beyond `max_bytes`: that memory was in use a moment ago.
-        A guess enters halfway along the queue, so that it displaces only the older half.
+        A guess enters halfway along the entries that are none, so that it displaces only the older half of those.
         """
         kept = context.fork()
         kept.stretches = None  # whose arrays nobody counts; a job that resumes here brings its own
-        new = self._merged(_Entry(prefix, kept, kept.buffers(), places))
-        self._entries.insert(len(self._entries) // 2 if is_guess else len(self._entries), new)
+        new = self._merged(_Entry(prefix, kept, kept.buffers(), places, is_guess))
+        sure = [at for at, entry in enumerate(self._entries) if not entry.is_guess]
+        self._entries.insert(sure[len(sure) // 2] if is_guess and sure else len(self._entries), new)
         needed = set() if is_guess else {new}
         if context.storage.layout.forgets:
             needed |= self._rank(places)
@@ -105,7 +107,7 @@ class PrefixCache:
         for entry in self._entries[::-1]:
             if _covers(entry, new):
                 self._entries.remove(entry)
-                entry.kept_for = new.kept_for
+                entry.kept_for, entry.is_guess = new.kept_for, entry.is_guess and new.is_guess
                 return entry
             if _covers(new, entry):
                 self._drop(entry)

@@ -49,10 +49,10 @@ RUNS = [
     Run("quality_curve {model} --prose {text} --budgets 0.5 --chunks 1 -c 32 -t 1 --chart c.svg", "Rounding alone"),
     Run("quantised_routing {model} {model} -f {text} --chunks 1 -c 32 -t 1", r"replayed \| 0\.0000"),
     Run("ranks {model} --rounds 1", "estimate for", "mpi4py mpiexec", launcher="mpiexec -n 2"),
-    Run("replay {model} --threads 2 8 --steps 1 --depth 2", r"\| 8 \|"),
+    Run("replay {model} --threads 2 8 --steps 1 --depth 2", r" 8 \| +\d"),
     Run("restart {model} -f {text} -p 300 -n 2 -t 1", "299 of them restored"),
     Run("scaling {model} --scale 0.002", r"\| Calibration \|"),
-    Run("serve load {model} -t 1 --requests 12 --clients 2", "memory"),
+    Run("serve load {model} -t 1 --requests 12 --clients 2", "resident MB"),
     Run("serve speed {model} -t 1 -n 4 -r 1", "8 streams"),
 ]
 
@@ -68,6 +68,7 @@ def test_a_script_runs(run, tmp_path):
         pytest.skip(f"needs {' and '.join(missing)}")
     inputs = {"model": model_path("granitemoe"), "text": ROOT / "pymoe/quality/calibration.txt"}
     inputs["checkpoint"] = unpack_checkpoint("granitemoe", tmp_path / "checkpoint")
+    (inputs["checkpoint"] / "chat_template.jinja").write_text("{{ messages[0].content }}")
     words = [word.format(**inputs) for word in f"bench.{run.line}".split()]
     command = [*run.launcher.split(), sys.executable, "-m", *words]
     environment = os.environ | {"PATH": PATH, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}

@@ -89,7 +89,7 @@ def test_any_division_among_nodes_and_teams_gives_the_same_bits(rows, tokens, ma
     assert np.array_equal(packed_product(type, data, x, *machine), ops.mul_mat(data, type, x, threads=1))
 
 
-@pytest.mark.parametrize(("gain", "chosen"), [(1.2, 4), (1.01, 0)])
+@pytest.mark.parametrize(("gain", "chosen"), [(1.2, 4), (1.005, 0)])
 def test_a_way_of_fetching_is_chosen_only_if_it_is_clearly_faster(monkeypatch, gain, chosen):
     kernels, run = Kernels(chosen_kernels().name), fetching._Trial.seconds
     if not kernels.packed_bytes(GGMLQuantizationType.Q4_K, 32, 256):

@@ -48,6 +48,8 @@ def without_assembly(source):
     """An instruction becomes a call of its stand-in, and a barrier holds its vector in memory."""
 
     def call(statement):
+        if "xgetbv" in statement[0]:  # the system saves every register
+            return "low = high = ~0u;"
         template = re.search(r'"(\w+) (%\d(?:, %\d)*)"', statement[0])
         if not template:
             return statement[0].replace('"+v"', '"+m"')
@@ -73,7 +75,7 @@ def copy(tmp_path_factory):
     need("gcc")
     simde = pytest.importorskip("simde_py").get_include()
     copy, script = PackageCopy(folder := tmp_path_factory.mktemp("stand-ins")), build_script("x86_64")
-    for source in (folder / "csrc").rglob("*.[ch]"):
+    for source in set((folder / "csrc").rglob("*.[ch]")) - {folder / "csrc/kernels/staged_tiles.h"}:  # plain AVX2's
         source.write_text(without_assembly(source.read_text()))
     shutil.copytree(STAND_INS, folder / "csrc", dirs_exist_ok=True)
     for module in (ROOT / "pymoe/kernels").glob("*.so"):
@@ -109,4 +111,4 @@ def test_every_newer_set(copy, name):
 
 @pytest.mark.skipif("avx512_vnni" not in ISAS, reason="this CPU runs avx512_vnni itself")
 def test_grids_without_vbmi(copy):
-    copy.test("tests/kernels", "-k", "avx512_vnni and IQ", LACKING_FEATURE="avx512vbmi")
+    copy.test("tests/kernels", "-k", "avx512_vnni and IQ", LACKS_VBMI="1")

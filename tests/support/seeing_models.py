@@ -1,6 +1,6 @@
 """Small checkpoints with vision encoders: a reference model's text weights, and an encoder made from a seed.
 
-`tests/vision/make.py` stores each encoder's shapes, and what transformers computes for `conversation()`.
+`tests/vision/make_references.py` stores each encoder's shapes, and what transformers computes for `conversation()`.
 """
 
 import base64

@@ -1,7 +1,6 @@
-/* A CPU that has every feature, but for the one that the variable LACKING_FEATURE names. */
+/* A CPU that has every feature, but for VBMI if the variable LACKS_VBMI is set. */
 #include_next <cpuid.h>
 #include <stdlib.h>
-#include <string.h>
 
-#define __builtin_cpu_supports(feature) (!getenv("LACKING_FEATURE") || strcmp(getenv("LACKING_FEATURE"), feature))
-#define __get_cpuid_count(leaf, subleaf, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = ~0u)
+#define __get_cpuid_count(leaf, subleaf, a, b, c, d)                                                                   \
+    (*(a) = *(b) = *(d) = ~0u, *(c) = (leaf) == 7 && getenv("LACKS_VBMI") ? ~(unsigned)bit_AVX512VBMI : ~0u, (void)subleaf)

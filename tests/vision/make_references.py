@@ -1,6 +1,6 @@
 """Store what transformers computes, from the pixels on, for the small checkpoints of `seeing_models.py`.
 
-    python tests/vision/make.py [case ...]
+    python tests/vision/make_references.py [case ...]
 
 It needs the extra `torch`, and torchvision for Llama 4's processor.
 """
