@@ -10,6 +10,7 @@ import numpy as np
 from pymoe.checkpoints.pooling import POOLINGS
 from pymoe.engine.cache import Context
 from pymoe.engine.engine import Engine
+from pymoe.engine.runner import Runner
 from pymoe.engine.steering import Steering
 from pymoe.engine.step import Piece
 from pymoe.engine.stretches import Patch
@@ -26,6 +27,8 @@ _QUESTION = (
 )
 #: A shorter start that all texts share is not worth a step of its own.
 _LEAST_SHARED = 16
+#: In the mean of a text of up to this many tokens, the rounding of its first and last counts for much.
+_SHORT = 16
 _RANK = 4  # GGUF's `pooling_type` of a reranker
 
 
@@ -56,7 +59,12 @@ class Retrieval:
                 sequences.append(self._fitted(self._tokenizer.with_bos([]), body, self._tokenizer.closing, index))
             else:
                 sequences.append(self._fitted([], text, [], index))
-        vectors = self._pooled(sequences, pooling)[:, :dimensions]
+        vectors, engine = np.empty((len(sequences), width), np.float32), self._engine
+        may_refine = config.architecture == "bert" and pooling == "mean"
+        for is_short, runner in (False, engine.runner), (True, None):
+            if some := [at for at, ids in enumerate(sequences) if is_short == (may_refine and len(ids) <= _SHORT)]:
+                vectors[some] = self._pooled(runner or engine.fine_runner, [sequences[at] for at in some], pooling)
+        vectors = vectors[:, :dimensions]
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
 
     def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
@@ -76,7 +84,7 @@ class Retrieval:
             opening, closing = self._tokenizer.encode(start[:cut]), self._ids(end, specials=True)
             bodies = (self._ids(start[cut:] + query + middle + document, specials=False) for document in documents)
         sequences = [self._fitted(opening, body, closing, index) for index, body in enumerate(bodies)]
-        states = self._pooled(sequences, "cls" if self._is_encoder else "last", len(opening))
+        states = self._pooled(self._engine.runner, sequences, "cls" if self._is_encoder else "last", len(opening))
         if "cls" in (net := self._net):
             hidden = np.einsum("tc,rc->tr", states, net.table("cls", net.width))  # `@` would wake other threads
             states = np.tanh(hidden + net.vector("cls.bias", hidden.shape[1]))
@@ -128,12 +136,11 @@ class Retrieval:
         self.tokens += len(ids)
         return ids
 
-    def _pooled(self, sequences: list[list[int]], pooling: str, second: int = 0) -> np.ndarray:
+    def _pooled(self, runner: Runner, sequences: list[list[int]], pooling: str, second: int = 0) -> np.ndarray:
         """float32 [sequences, width]. `second` is where a pair's second text begins."""
-        runner = self._engine.runner
         pooled = np.zeros((len(sequences), runner.state_width), np.float32)
         types: Any = self._net.table("token_types", runner.state_width) if second and "token_types" in self._net else []
-        for batch in self._steps(sequences, pooling):
+        for batch in self._steps(runner, sequences, pooling):
             pieces = [piece for _, piece in batch]
             if len(types) > 1:  # the graph gives every token the first type
                 pieces = [_with_second_type(piece, second, types[1] - types[0]) for piece in pieces]
@@ -145,9 +152,8 @@ class Retrieval:
             raise ModelError("the model gave NaN or infinity; its weights may be damaged")
         return pooled
 
-    def _steps(self, sequences: list[list[int]], pooling: str) -> Iterator[list[tuple[int, Piece]]]:
+    def _steps(self, runner: Runner, sequences: list[list[int]], pooling: str) -> Iterator[list[tuple[int, Piece]]]:
         """The pieces of each step, with the numbers of their sequences. Run each before asking for the next."""
-        runner = self._engine.runner
         start = runner.steer(runner.context(self._steering.schedule), self._steering.stretches([]))
         if pooling == "last" and not self._is_encoder and len(sequences) > 1:
             lowest, highest = min(sequences), max(sequences)

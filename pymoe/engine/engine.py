@@ -81,6 +81,15 @@ class Engine:
         return Tokenizer(self.config.metadata)
 
     @cached_property
+    def fine_runner(self) -> Runner:
+        """For an encoder's short texts: a graph that rounds activations less, for half as much work again."""
+        metadata = Metadata(self.metadata.typed | {self.config.full_key("outliers_apart"): True})
+        states = assemble(metadata, self.file.tensors, self.adapters.factors)
+        return Runner(
+            states, CacheLayout(states.graph, *self.runner.storage.layout.types), self.store, self.adapters.numbers
+        )
+
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """What a schedule file says of its model. Every quantisation of a model has the same."""
         return {

@@ -9,6 +9,7 @@ from pymoe.checkpoints.names import Keys, Names
 from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import F32, Weight
 from pymoe.graph.attention import attend_all
+from pymoe.graph.functions import apply, clamp, matmul
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import merge, project
@@ -19,6 +20,7 @@ from pymoe.models.family import Family
 
 #: A sequence's values must all be in memory at once.
 MOST_TOKENS = 1 << 16
+_USUAL_SIZE = 2  # of a value after LayerNorm
 
 
 def bert(net: Network) -> Value:
@@ -31,12 +33,28 @@ def bert(net: Network) -> Value:
         length = len(positions)
     net.graph.whole_sequence, h = length, net.layer_norm("token_embd_norm", h)
     for layer in net.layers():
-        q, k, v = project(layer, h)
+        if is_fine := net.config.flag("outliers_apart", False) and has_positions and "attn_q" in layer:
+            q, k, v = (_with_outliers_apart(layer, f"attn_{part}", h).heads(layer.heads) for part in "qkv")
+        else:
+            q, k, v = project(layer, h)
         if not has_positions:
             q, k = map(rotary(layer, adjacent=False), (q, k))
         h = layer.layer_norm("attn_output_norm", h + merge(layer, attend_all(q, k, v).named("attn_heads")))
-        h = layer.layer_norm("layer_output_norm", h + _feed_forward(layer, h)).named("out")
+        if is_fine and "ffn_gate" not in layer:
+            y = layer.linear("ffn_down", apply("exact_gelu", _with_outliers_apart(layer, "ffn_up", h)), h.size)
+        else:
+            y = _feed_forward(layer, h)
+        h = layer.layer_norm("layer_output_norm", h + y).named("out")
     return h.named("output_norm")
+
+
+def _with_outliers_apart(layer: Layer, name: str, x: Value) -> Value:
+    """A product in two parts, each rounded to int8 by itself.
+
+    BERT's first and last tokens have a few values a hundred times the usual, which leave their neighbours few bits.
+    """
+    matrix, usual = layer.matrix(name, None, x.size), clamp(x, -_USUAL_SIZE, _USUAL_SIZE)
+    return matmul(matrix, usual) + matmul(replace(matrix, bias=None), x + usual * -1)
 
 
 def _feed_forward(layer: Layer, x: Value) -> Value:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from encoders import Encoder
 from golden_checkpoints import unpack_checkpoint
 from golden_models import model_path
 
@@ -35,6 +36,7 @@ RUNS = [
     Run("compare --model Tiny={model} --rows threads -p 2 -n 0 -t 1 -r 1 --results r.json --page p.md", "Prefill 2"),
     Run("drafts {model} -n 4 -r 1", r"\d"),
     Run("drafts {model} -md {model} --acceptance 0.8 -n 4 -r 1", r"0\.8.*\d"),
+    Run("embeddings {encoder} -f {text} --passages 4 --words 4 -t 1 -r 1", r"pymoe +\| +[\d,.]+ \|"),
     Run("frontier {model} --prose {text} --budgets 200K --chunks 1 -c 32 --chart c.svg", r"KL \d"),
     Run("full_size gemma4-assistant random.gguf --layers 1", r"random\.gguf"),
     Run("generation {model} -t 1 -n 4 -r 1", "Median tokens a second"),
@@ -69,9 +71,11 @@ def test_a_script_runs(run, tmp_path):
     inputs = {"model": model_path("granitemoe"), "text": ROOT / "pymoe/quality/calibration.txt"}
     inputs["checkpoint"] = unpack_checkpoint("granitemoe", tmp_path / "checkpoint")
     (inputs["checkpoint"] / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    inputs["encoder"] = Encoder("bert").write(tmp_path / "encoder")
     words = [word.format(**inputs) for word in f"bench.{run.line}".split()]
     command = [*run.launcher.split(), sys.executable, "-m", *words]
     environment = os.environ | {"PATH": PATH, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    environment["PYMOE_CACHE"] = str(tmp_path / "cache")
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
     # At this size a target for speed or memory means nothing.
     assert done.returncode == 0 or ("MISSED" in done.stdout and "Traceback" not in done.stderr), done.stderr
