@@ -73,7 +73,7 @@ class Decoder:
     def step(self) -> float:
         """Nanoseconds for a step whose pages are its own already."""
         context = self._context.fork()
-        for token in self._ids(2):
+        for token in self._ids(4):
             start = time.perf_counter_ns()
             self._calls: list[tuple[Program, int, int]] = []
             self.runner.step([Piece(context, [token])])

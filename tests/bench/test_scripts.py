@@ -33,6 +33,7 @@ class Run(NamedTuple):
 
 
 RUNS = [
+    Run("adapter {model} -n 2", "a step takes"),
     Run("compare --model Tiny={model} --rows threads -p 2 -n 0 -t 1 -r 1 --results r.json --page p.md", "Prefill 2"),
     Run("drafts {model} -n 4 -r 1", r"\d"),
     Run("drafts {model} -md {model} --acceptance 0.8 -n 4 -r 1", r"0\.8.*\d"),

@@ -168,6 +168,14 @@ def test_repeats_propose_as_many_tokens_as_they_rate(phrases, data):
             assert len(draft := drafter.propose(None, ids, 16)) == 16 and set(draft) <= set(ids)
 
 
+def test_one_slow_step_does_not_end_drafting():
+    costs, drafted = StepCosts(), []
+    for step in range(200):
+        drafted += costs.best_lengths([Offer([0.8, 0.64], seconds=0.3)], 16)[1] if step else [0]
+        costs.record(tokens := 1 + drafted[-1], {1: 1, 2: 1.15, 3: 1.6}[tokens] * (3 if step in (1, 2) else 1))
+    assert sum(map(bool, drafted)) > 160 and costs.pair == pytest.approx(1.15, abs=0.07)
+
+
 @pytest.mark.parametrize(("exponent", "lengths"), [(0.2, range(4, 9)), (0.6, [1, 2]), (0.9, [0])])
 def test_the_length_follows_what_steps_cost(exponent, lengths):
     costs, random = StepCosts(), np.random.default_rng(0)

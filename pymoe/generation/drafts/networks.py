@@ -23,6 +23,10 @@ from pymoe.schedules.schedule import Schedule
 
 #: States wait for a draft head until it is asked for a guess, or until this many have gathered.
 _MOST_BACKLOG = 256
+#: A reply's first guesses also compile programs and fill new pages, so their time says nothing of later ones.
+_COLD_PROPOSALS = 2
+#: The time of a guess fades with each step that makes none, so that one slow guess does not end drafting for good.
+_IDLE_MEMORY = 0.995
 
 
 class Network(NamedTuple):
@@ -38,12 +42,13 @@ class NetworkDrafter(Drafter):
 
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary, self._rate = vocabulary, Rate(0.8, 6)
-        self._start = 0
+        self._start = self._proposals = 0
         self._draft: list[int] = []
 
     def chances(self, ids: list[int], most: int) -> list[float]:
         hits = sum(takewhile(bool, map(eq, self._draft, ids[self._start : self._start + len(self._draft)])))
         self._rate.record(hits, min(hits + 1, len(self._draft)))
+        self.seconds *= 1 if self._draft else _IDLE_MEMORY
         self._draft = []
         rate = float(self._rate)
         return [rate**length for length in range(1, most + 1)]
@@ -53,7 +58,8 @@ class NetworkDrafter(Drafter):
         self._start, self._draft = len(ids), []
         for head, state in islice(self.states(context, ids, self._draft), count):
             self._draft.append(head.guess(state, self._vocabulary))
-        if is_typical:  # with no backlog to work off
+        self._proposals += 1
+        if is_typical and self._proposals > _COLD_PROPOSALS:  # with no backlog to work off
             seconds = (time.perf_counter() - start) / count
             self.seconds = min(0.7 * self.seconds + 0.3 * seconds, seconds) if self.seconds else seconds
         return self._draft
