@@ -65,14 +65,13 @@ def parse_arguments() -> argparse.Namespace:
         ("--rounds",): 3,
     }.items():
         parser.add_argument(*flags, type=int, default=default, metavar="N", help="default: %(default)s")
-    parser.add_argument("--repack", action="store_true", help="as for `pymoe bench`")
     parser.add_argument("--results", type=Path, default=ROOT / "bench/results.json")
     parser.add_argument("--page", type=Path, default=ROOT / "docs/performance.md", help="the chart goes beside it")
     return parser.parse_args()
 
 
 def bench(args: argparse.Namespace, model: Named, flags: list[str], isa: str | None = None) -> list[Result]:
-    command = [sys.executable, "-m", "pymoe", "bench", model.value, "--json", *flags, *["--repack"] * args.repack]
+    command = [sys.executable, "-m", "pymoe", "bench", model.value, "--json", *flags]
     command += map(str, ["-p", args.n_prompt, "-n", args.n_gen, "-r", args.repetitions, "--rounds", args.rounds])
     environment = os.environ | ({"PYMOE_ISA": isa} if isa else {})
     finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
@@ -135,7 +134,7 @@ def merged(stored: list[Result], fresh: list[Result]) -> list[Result]:
 
 def describe(result: Result) -> str:
     test = result["test"].replace("pp", "Prefill ").replace("tg", "Decode ").replace("@ d", "after ")
-    return test + ", AVX2" * (result["row"] == "avx2") + ", repacked" * result.get("repack", False)
+    return test + ", AVX2" * (result["row"] == "avx2")
 
 
 def peer_table(results: list[Result]) -> str:

@@ -2,20 +2,25 @@
 
 import argparse
 import ast
+import io
 import re
+import shlex
 from functools import cache
 from graphlib import TopologicalSorter
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from command_line import output
 from golden_models import model_path
+from live_server import serving
 
 import pymoe
 from pymoe.cli.main import COMMANDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # A module imports only from its own part and from earlier levels.
 LEVELS = [
@@ -42,10 +47,36 @@ MAKERS = {"Model": {"pymoe.loading"}, "Placement": {"pymoe.loading"}}
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/chat-formats.md"])
-def test_the_examples_run_as_written(page, tmp_path, monkeypatch):
+def with_small_granite(page):
+    return (ROOT / page).read_text("utf-8").replace(GRANITE, model_path("granitemoe").as_posix())
+
+
+def test_a_newcomer_s_commands_run_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))
+    page = with_small_granite("docs/getting-started.md")
+    for line in re.findall(r"^pymoe (.*)", page, re.M):
+        output(*shlex.split(line))
+    assert {path.name for path in tmp_path.iterdir()} == {"tuned.json", "routing.html"}
+    route, body = re.search(r"curl http://[\d.:]+(\S+) -d '(.*)'", page).groups()
+    with serving("granitemoe") as server:
+        assert server.http.post(route, content=body).json()["choices"]
+
+
+def test_every_environment_variable_is_listed():
+    used = {name for path in SOURCES.values() for name in re.findall(r"PYMOE_[A-Z_]+", path.read_text("utf-8"))}
+    assert used <= set(re.findall(r"PYMOE_[A-Z_]+", (ROOT / "docs/environment.md").read_text("utf-8")))
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("getting-started", "python", "chat-formats", "prefixes", "study"))],
+)
+def test_the_examples_run_as_written(page, tmp_path, monkeypatch):
+    """A small model of Granite's family stands in for it."""
+    monkeypatch.chdir(tmp_path)
+    Path("wiki.test.raw").write_text("Tides rise twice a day. " * 3000)
+    examples = re.findall(r"```python\n(.*?)```", with_small_granite(page), re.S)
     assert examples
     names = {"path": model_path("granitemoe")}
     for example in examples:
