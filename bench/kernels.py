@@ -80,7 +80,7 @@ def burst(pool: Pool, table: Kernels, format: Format, tokens: int, threads: Work
         store.put(matrix, Held(matrix.addresses[None], format.id + PACKED, stack.strides[1]))
     source, routing = graph.input(COLUMNS), graph.input(0, "routing")
     result = picked_matmul(matrix, source, routing, EXPERTS)
-    program = Program(result, table, threads, capacity=tokens, slots=EXPERTS, store=store)
+    program = Program(result, table, threads, capacity=tokens, max_k=EXPERTS, store=store)
     program.floats(source, tokens)[:, 0] = np.random.default_rng(0).standard_normal((tokens, COLUMNS))
     counts, ids, _ = program.routing(routing.op, tokens)
     out = np.ones((tokens, EXPERTS, ROWS), np.float32)

@@ -132,9 +132,9 @@ typedef struct {
     pm_cache_shape shape;
     pm_cache_place place, near; /* the second, if it has a window, is read beside the first */
     int kv_heads, stride;       /* positions for each entry */
-    int picks, run;             /* how many an index names, or 0; and the entries that a pick or a pool takes in */
+    int picks, segment;             /* how many an index names, or 0; and the entries that a pick or a pool takes in */
     int raters;
-    int own_run; /* 1 if a token reads its own run unpicked even when that is whole */
+    int own_segment; /* 1 if a token reads its own segment unpicked even when that is whole */
     bool both_ways; /* a token sees later ones too, up to its sequence's horizon */
     float scale;
 } pm_cache_options;
@@ -151,7 +151,7 @@ typedef struct {
     pm_op_kind kind;
     bool tail; /* runs only for wanted tokens */
     int layer, heads, width;
-    int slots; /* the most experts that a token's routing can name */
+    int max_k; /* the most experts that a token's routing can name */
     pm_value in[PM_OPERANDS], out;
     size_t workspace; /* in the arena: what a wide op's threads share during its stage */
     pm_matrix matrices[2];
@@ -173,7 +173,7 @@ typedef struct {
     };
 } pm_op;
 
-/* One token's routing: `count`, then `slots` expert ids, best first, then as many float weights. */
+/* One token's routing: `count`, then `max_k` expert ids, best first, then as many float weights. */
 typedef struct {
     int32_t count, ids[];
 } pm_routing;
@@ -218,7 +218,7 @@ typedef struct {
     const int32_t *everyone, *wanted;        /* token numbers, ascending: all, and those whose output is wanted */
     const int32_t *output_rows;              /* [tokens]: the place in `wanted`, or -1 */
     const pm_sequence *sequences;
-    /* [layers][tokens][slots] or NULL: experts to run, ended by a negative. A first of -1 means route; -2, run none. */
+    /* [layers][tokens][max_k] or NULL: experts to run, ended by a negative. A first of -1 means route; -2, run none. */
     const int32_t *forced;
     float *output;
     bool keep_sums; /* `down` adds to what an earlier run of its stage left, with other experts present */

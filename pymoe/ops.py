@@ -67,22 +67,22 @@ def _multiply(
         raise InputError(f"x has {inputs.shape[1]} columns; the weights have {columns}")
     if ids is not None and len(ids) != len(inputs):
         raise InputError(f"ids has {len(ids)} rows; x has {len(inputs)} tokens")
-    slots = 1 if ids is None else ids.shape[1]
-    if not (stack.size and len(inputs) and slots):
-        return np.zeros((len(inputs), slots, stack.shape[1]), np.float32)
+    max_k = 1 if ids is None else ids.shape[1]
+    if not (stack.size and len(inputs) and max_k):
+        return np.zeros((len(inputs), max_k, stack.shape[1]), np.float32)
 
     graph, matrix = Graph(), Matrix("weights", format, stack)
     source, routing = graph.input(columns), graph.input(0, "routing")
-    product = matmul(matrix, source) if ids is None else picked_matmul(matrix, source, routing, slots)
-    capacity = min(len(inputs), max(_STEP_PICKS // slots, 1))
-    program = Program(product, kernels.chosen_kernels(), _lasting_workers(threads), capacity=capacity, slots=slots)
-    out = np.empty((len(inputs), slots, matrix.rows), np.float32)
+    product = matmul(matrix, source) if ids is None else picked_matmul(matrix, source, routing, max_k)
+    capacity = min(len(inputs), max(_STEP_PICKS // max_k, 1))
+    program = Program(product, kernels.chosen_kernels(), _lasting_workers(threads), capacity=capacity, max_k=max_k)
+    out = np.empty((len(inputs), max_k, matrix.rows), np.float32)
     for start in range(0, len(inputs), capacity):
         count = min(capacity, len(inputs) - start)
         program.floats(source, count)[:, 0] = inputs[start : start + count]
         if ids is not None:
             counts, picks, _ = program.routing(routing.op, count)
-            counts[:], picks[:] = slots, ids[start : start + count]
+            counts[:], picks[:] = max_k, ids[start : start + count]
         program.run(bare_step(count, out[start:]))
     return out
 

@@ -22,7 +22,7 @@ static size_t row_bytes(const pm_op *op) { return sizeof(narrow_row) + (size_t)r
 
 /* Each of two matrices has a row for every pick. */
 static size_t row_count(const pm_op *op, int tokens) {
-    return rank_of(op) ? 2 * (size_t)tokens * (size_t)(op->slots ? op->slots : op->matrices->count) : 0;
+    return rank_of(op) ? 2 * (size_t)tokens * (size_t)(op->max_k ? op->max_k : op->matrices->count) : 0;
 }
 
 size_t pm_adapter_workspace(const pm_op *op, int capacity) { return row_count(op, capacity) * row_bytes(op); }
@@ -73,7 +73,7 @@ void pm_add_adapters(const pm_op *op, const pm_worker *worker, const pm_matrix *
                      const pm_product *product, void *scratch) {
     const batch_list *list = workspace_of(op, worker);
     const int32_t *tokens = list->tokens + b.first;
-    const size_t first_pick = (size_t)b.first + (op->slots ? 0 : (size_t)b.slice * scope_size(op, worker->step));
+    const size_t first_pick = (size_t)b.first + (op->max_k ? 0 : (size_t)b.slice * scope_size(op, worker->step));
     room *r = scratch;
     for (int begin = 0, end; begin < b.count; begin = end) { /* runs of tokens with one adapter */
         const int adapter = sequence_of(worker->step, tokens[begin])->adapter;

@@ -34,9 +34,9 @@ static bool gathers(const pm_op *op) { return op->cache.picks || op->cache.near.
 
 static listing listing_of(const pm_op *op, int position) {
     const int near = op->cache.near.window ? position + 1 - first_seen(op->cache.near, position) : 0;
-    const int entries = (position + 1) / op->cache.stride, run = op->cache.run;
-    const int runs = (entries - op->cache.own_run) / run, picked = min_int(op->cache.picks, runs) * run;
-    return (listing){near, picked, near + picked + (op->cache.picks ? entries - runs * run : entries), entries};
+    const int entries = (position + 1) / op->cache.stride, segment = op->cache.segment;
+    const int segments = (entries - op->cache.own_segment) / segment, picked = min_int(op->cache.picks, segments) * segment;
+    return (listing){near, picked, near + picked + (op->cache.picks ? entries - segments * segment : entries), entries};
 }
 
 /* The positions that a token sees, or the places in its list. */
@@ -49,13 +49,13 @@ static pm_query sight_of(const pm_op *op, const pm_step *step, int token) {
 /* Find one span of a token's list, and put its scales in `scales`. */
 static void gather(const pm_op *op, const pm_worker *worker, int token, int kv_head, int start, pm_span *scales,
                    pm_entry *entries) {
-    const int position = worker->step->positions[token], run = op->cache.run;
+    const int position = worker->step->positions[token], segment = op->cache.segment;
     const listing list = listing_of(op, position);
     const int32_t *picks = row_of(worker, &op->in[2], token);
     for (int i = 0; i < min_int(PM_SPAN, list.length - start); i++) {
         const int far = start + i - list.near;
         const int entry = far < 0             ? position + 1 + far
-                          : far < list.picked ? picks[far / run] * run + far % run
+                          : far < list.picked ? picks[far / segment] * segment + far % segment
                                               : list.entries - (list.length - start - i);
         const pm_span *span =
             span_in(op, far < 0 ? op->cache.near : op->cache.place, worker->step, token, entry / PM_SPAN, kv_head);

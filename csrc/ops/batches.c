@@ -8,11 +8,11 @@ enum {
     NARROW_ROWS = 4,      /* one tile of float weights */
 };
 
-static size_t most_picks(const pm_op *op, int capacity) { return (size_t)capacity * (size_t)op->slots; }
+static size_t most_picks(const pm_op *op, int capacity) { return (size_t)capacity * (size_t)op->max_k; }
 
 static size_t most_batches(const pm_op *op, int capacity) {
     const size_t slices = (size_t)op->matrices[0].count;
-    return slices + (op->slots ? most_picks(op, capacity) : slices * (size_t)capacity) / FEWEST_TOKENS;
+    return slices + (op->max_k ? most_picks(op, capacity) : slices * (size_t)capacity) / FEWEST_TOKENS;
 }
 
 size_t pm_batch_workspace(const pm_op *op, int capacity) {
@@ -28,16 +28,16 @@ static void sort_picks(const pm_op *op, const pm_worker *worker, const pm_value 
     memset(ends, 0, (size_t)(experts + 1) * sizeof *ends);
     for (int i = 0; i < size; i++) {
         const pm_routing *routing = row_of(worker, value, scope[i]);
-        for (int slot = 0; slot < routing->count; slot++) ends[routing->ids[slot] + 1]++;
+        for (int place = 0; place < routing->count; place++) ends[routing->ids[place] + 1]++;
     }
     for (int expert = 1; expert < experts; expert++) ends[expert] += ends[expert - 1];
     for (int i = 0; i < size; i++) {
         const pm_routing *routing = row_of(worker, value, scope[i]);
-        for (int slot = 0; slot < routing->count; slot++) {
-            const int pick = ends[routing->ids[slot]]++;
+        for (int place = 0; place < routing->count; place++) {
+            const int pick = ends[routing->ids[place]]++;
             tokens[pick] = scope[i];
-            list->slots[pick] = slot;
-            list->weights[pick] = weights_of(routing, op->slots)[slot];
+            list->places[pick] = place;
+            list->weights[pick] = weights_of(routing, op->max_k)[place];
         }
     }
 }
@@ -64,15 +64,15 @@ batch_list *pm_list_batches(const pm_op *op, const pm_worker *worker, const pm_v
     const int panel_rows = narrow ? NARROW_ROWS : PM_PANEL_ROWS;
     *list = (batch_list){
         .panel_rows = panel_rows, .panels = pieces(matrix->rows, panel_rows), .batches = (batch *)(list + 1)};
-    if (op->slots == 0) {
+    if (op->max_k == 0) {
         list->tokens = scope_of(op, worker->step);
         for (int slice = 0; slice < matrix->count; slice++) add_batches(list, slice, 0, size, most);
         return list;
     }
     int32_t *ends = (int32_t *)(list->batches + most_batches(op, size)), *tokens = ends + matrix->count + 1;
     list->tokens = tokens;
-    list->slots = tokens + most_picks(op, size);
-    list->weights = (float *)(list->slots + most_picks(op, size));
+    list->places = tokens + most_picks(op, size);
+    list->weights = (float *)(list->places + most_picks(op, size));
     sort_picks(op, worker, routing, ends, tokens, list);
     for (int expert = 0, first = 0; expert < matrix->count; first = ends[expert++])
         if (ends[expert] > first && matrix->slices[expert])

@@ -18,7 +18,7 @@ typedef struct {
     int units, unit_items;   /* pieces of work that each span all panels; the items that one gives each node */
     batch *batches;
     const int32_t *tokens; /* [picks] */
-    int32_t *slots;        /* [picks], with a routing only: the place in it, and the weight there */
+    int32_t *places;       /* [picks], with a routing only: the place in it, and the weight there */
     float *weights;
     char *narrow_rows; /* for adapters.c */
 } batch_list;

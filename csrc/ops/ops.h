@@ -56,7 +56,7 @@ static inline void *workspace_of(const pm_op *op, const pm_worker *worker) {
 static inline const pm_sequence *sequence_of(const pm_step *step, int token) {
     return step->sequences + step->owners[token];
 }
-static inline float *weights_of(const pm_routing *routing, int slots) { return (float *)(routing->ids + slots); }
+static inline float *weights_of(const pm_routing *routing, int max_k) { return (float *)(routing->ids + max_k); }
 
 /* The tokens that an op runs for. */
 static inline int scope_size(const pm_op *op, const pm_step *step) {

@@ -33,7 +33,7 @@ typedef struct {
 static bool has_batches_apart(const pm_op *op, const pm_worker *worker) {
     const batch_list *list = workspace_of(op, worker);
     return worker->threads > 1 && list->panels < DOWN_THREAD_PANELS * worker->threads && list->count > 1 &&
-           scope_size(op, worker->step) * op->slots <= APART_PICKS;
+           scope_size(op, worker->step) * op->max_k <= APART_PICKS;
 }
 
 static share share_of(const pm_op *op, const pm_worker *worker, int item) {
@@ -136,7 +136,7 @@ static int prepare_batches(const pm_op *op, const pm_worker *worker) {
     return pm_cut_panels(list, worker, list->count, THREAD_ITEMS, ITEM_PANELS);
 }
 
-/* Operands: x, and third an optional routing. With one, each pick's product is the head of the output for its slot.
+/* Operands: x, and third an optional routing. With one, each pick's product is the head of the output for its place in the routing.
  * Without, each slice multiplies one head of x into one head of the output. */
 static void matmul(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     const batch_list *list = workspace_of(op, worker);
@@ -144,9 +144,9 @@ static void matmul(const pm_op *op, const pm_worker *worker, int item, pm_ahead 
     const batch b = *panels.share.batches;
     room *r = worker->scratch;
     for (int t = 0; t < b.count; t++) {
-        r->inputs[0][t] = head_of(worker, &op->in[0], list->tokens[b.first + t], op->slots ? 0 : b.slice);
+        r->inputs[0][t] = head_of(worker, &op->in[0], list->tokens[b.first + t], op->max_k ? 0 : b.slice);
         r->targets[t] =
-            head_of(worker, &op->out, list->tokens[b.first + t], op->slots ? list->slots[b.first + t] : b.slice);
+            head_of(worker, &op->out, list->tokens[b.first + t], op->max_k ? list->places[b.first + t] : b.slice);
     }
     for (int panel = panels.share.begin; panel < panels.share.end; panel++) {
         const pm_sums sums = multiply_next(&panels, op->matrices, b, panel, r->inputs[0], r->sums[0]);
@@ -169,7 +169,7 @@ static void glu(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ah
         const int token = list->tokens[b.first + t];
         r->inputs[0][t] = row_of(worker, &op->in[0], token);
         r->inputs[1][t] = row_of(worker, &op->in[1], token);
-        r->targets[t] = op->slots ? hidden_row(worker, &op->out, b.first + t) : row_of(worker, &op->out, token);
+        r->targets[t] = op->max_k ? hidden_row(worker, &op->out, b.first + t) : row_of(worker, &op->out, token);
     }
     pm_gating gating = {
         .activation = op->expert.activation, .limit = op->expert.limit, .quantized = op->expert.quantized};
@@ -211,7 +211,7 @@ static int prepare_down(const pm_op *op, const pm_worker *worker) {
         return pm_cut_panels(list, worker, list->count, 1, 1);
     }
     const int tokens = scope_size(op, worker->step);
-    const int most_parts = max_int(1, tokens * op->slots / (PART_TOKENS * max_int(list->count, 1)));
+    const int most_parts = max_int(1, tokens * op->max_k / (PART_TOKENS * max_int(list->count, 1)));
     const int parts = worker->threads > 1 ? pieces(DOWN_THREAD_PANELS * worker->threads, list->panels) : 1;
     return pm_cut_panels(list, worker, min_int(min_int(parts, most_parts), tokens), DOWN_THREAD_ITEMS, DOWN_PANELS);
 }

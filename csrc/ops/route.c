@@ -91,9 +91,9 @@ static int place_by_impact(const room *r, int ranked, int place) {
 }
 
 /* Copy the forced experts in the order of the ranking, so that a replay sums their scores as the run did. */
-static int take_forced(const int32_t *forced, int slots, const float *ranks, int32_t *ids) {
+static int take_forced(const int32_t *forced, int max_k, const float *ranks, int32_t *ids) {
     int count = 0;
-    for (; count < slots && forced[count] >= 0; count++) {
+    for (; count < max_k && forced[count] >= 0; count++) {
         const int id = forced[count];
         int place = count;
         for (; place > 0; place--) {
@@ -122,7 +122,7 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
                                   .bias = policy->bias,
                                   .expert_gains = policy->expert_gains};
     if (policy->spared && step->positions[token] < policy->spared) policy = &as_trained;
-    const int32_t *forced = step->forced ? step->forced + ((size_t)op->layer * step->tokens + token) * op->slots : NULL;
+    const int32_t *forced = step->forced ? step->forced + ((size_t)op->layer * step->tokens + token) * op->max_k : NULL;
     if (forced && forced[0] == -1) forced = NULL;
     pm_routing *routing = row_of(worker, &op->out, token);
     routing->count = 0;
@@ -150,7 +150,7 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
     if (sized) estimate_impacts(&r, policy->sizes, divisor(op, trained), r.order, ranked);
     int count = 0;
     if (forced) {
-        count = take_forced(forced, op->slots, r.ranks, routing->ids);
+        count = take_forced(forced, op->max_k, r.ranks, routing->ids);
         if (sized) estimate_impacts(&r, policy->sizes, divisor(op, trained), routing->ids, count);
     } else {
         const float least = policy->floor * divisor(op, trained);
@@ -168,7 +168,7 @@ static void route(const pm_op *op, const pm_worker *worker, int token) {
     }
     for (int place = 0; place < count; place++) {
         const int id = routing->ids[place];
-        weights_of(routing, op->slots)[place] =
+        weights_of(routing, op->max_k)[place] =
             r.scores[id] * factor * (policy->expert_gains ? policy->expert_gains[id] : 1);
     }
     routing->count = count;

@@ -1,4 +1,4 @@
-/* What sparse attention adds: `pool` makes one entry of a run of positions, and `rank` picks the entries to read. */
+/* What sparse attention adds: `pool` makes one entry of a segment of positions, and `rank` picks the entries to read. */
 #include "ops/pages.h"
 
 enum {
@@ -13,28 +13,28 @@ static int prepare_pool(const pm_op *op, const pm_worker *worker) {
 }
 static size_t pool_scratch(const pm_op *op) { return (size_t)op->cache.place.window * sizeof(pm_pooled); }
 
-/* Operand: an optional bias on the gates, [run][heads][width]. The cache's keys are what is pooled and its values the
- * gates, if it has any. With two heads, the first counts for the next run and the second for the position's own.
- * Only the last token of a run gets a result; the others get zeros. */
+/* Operand: an optional bias on the gates, [segment][heads][width]. The cache's keys are what is pooled and its values the
+ * gates, if it has any. With two heads, the first counts for the next segment and the second for the position's own.
+ * Only the last token of a segment gets a result; the others get zeros. */
 static void pool(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     (void)ahead;
     const pm_step *step = worker->step;
-    const int run = op->cache.run, heads = op->cache.kv_heads;
+    const int segment = op->cache.segment, heads = op->cache.kv_heads;
     const float *bias = row_of(worker, &op->in[0], 0);
     pm_pooled *members = worker->scratch;
     for (int i = item * POOL_TOKENS; i < min_int((item + 1) * POOL_TOKENS, scope_size(op, step)); i++) {
         const int token = scope_of(op, step)[i], last = step->positions[token];
         float *out = row_of(worker, &op->out, token);
-        if ((last + 1) % run) {
+        if ((last + 1) % segment) {
             memset(out, 0, (size_t)op->width * sizeof(float));
             continue;
         }
         int count = 0;
         for (int position = first_seen(op->cache.place, last); position <= last; position++) {
-            const int head = position > last - run ? heads - 1 : 0;
+            const int head = position > last - segment ? heads - 1 : 0;
             const pm_span *span = span_of(op, step, token, position / PM_SPAN, head);
             members[count++] = (pm_pooled){entry_of(&op->cache.shape, span, position % PM_SPAN),
-                                           bias ? bias + (size_t)(position % run * heads + head) * op->width : NULL};
+                                           bias ? bias + (size_t)(position % segment * heads + head) * op->width : NULL};
         }
         worker->kernels->attention.pool(members, count, op->width, out);
     }
@@ -106,9 +106,9 @@ static size_t rank_scratch(const pm_op *op) {
            4 * (size_t)op->width * sizeof(uint64_t);
 }
 
-/* The runs of keys that a token may pick from. */
+/* The segments of keys that a token may pick from. */
 static int entries_of(const pm_op *op, const pm_step *step, int token) {
-    return ((step->positions[token] + 1) / op->cache.stride - op->cache.own_run) / op->cache.run;
+    return ((step->positions[token] + 1) / op->cache.stride - op->cache.own_segment) / op->cache.segment;
 }
 
 static int prepare_rank(const pm_op *op, const pm_worker *worker) {
@@ -120,13 +120,13 @@ static int prepare_rank(const pm_op *op, const pm_worker *worker) {
     r->parts = worker->threads == 1 || longest <= op->width
                    ? 1
                    : max_int(1, min_int(min_int(THREAD_PARTS * worker->threads, PART_LIMIT) / size,
-                                        longest * op->cache.run / (PART_SPANS * PM_SPAN)));
+                                        longest * op->cache.segment / (PART_SPANS * PM_SPAN)));
     for (int i = 0; r->parts > 1 && i < size; i++) atomic_init(r->left + i, r->parts);
     return size * r->parts;
 }
 
 /* Operands: `raters` queries, and an optional weight for each. An entry's rating is the weighted sum of their positive
- * products with its key, or with the best of its `run` keys.
+ * products with its key, or with the best of its `segment` keys.
  * The result is the best `width` entries, or all if there are fewer, as ascending int32. */
 static void rank(const pm_op *op, const pm_worker *worker, int item, pm_ahead *ahead) {
     (void)ahead;
@@ -134,7 +134,7 @@ static void rank(const pm_op *op, const pm_worker *worker, int item, pm_ahead *a
     ranking *r = workspace_of(op, worker);
     const int place = item / r->parts, part = item % r->parts, token = scope_of(op, worker->step)[place];
     const int entries = entries_of(op, worker->step, token), raters = op->cache.raters, most = op->width;
-    const int run = op->cache.run, keys = entries * run;
+    const int segment = op->cache.segment, keys = entries * segment;
     int32_t *picks = row_of(worker, &op->out, token);
     if (entries <= most) {
         for (int entry = 0; part == 0 && entry < entries; entry++) picks[entry] = entry;
@@ -162,9 +162,9 @@ static void rank(const pm_op *op, const pm_worker *worker, int item, pm_ahead *a
                                       .codes = (int16_t *)codes,
                                       .scratch = worker->scratch},
                       ratings);
-        for (int at = 0, entry = span * PM_SPAN / run; at < PM_SPAN && entry < entries; at += run, entry++) {
+        for (int at = 0, entry = span * PM_SPAN / segment; at < PM_SPAN && entry < entries; at += segment, entry++) {
             float best = ratings[at];
-            for (int i = at + 1; i < at + run; i++) best = ratings[i] > best ? ratings[i] : best;
+            for (int i = at + 1; i < at + segment; i++) best = ratings[i] > best ? ratings[i] : best;
             offer(&list, merit_of(best, entry));
         }
     }

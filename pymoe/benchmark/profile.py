@@ -20,7 +20,7 @@ def profile(watch: Stopwatch, case: Case, repetitions: int) -> dict[str, Any]:
     """Stages that do the same in different layers are added up. Times are for one repetition."""
     runner, schedule = watch.runner, watch.schedule
     watch.warm_up(case)
-    programs = [runner.program(runner.context(schedule).policy.slots)]
+    programs = [runner.program(runner.context(schedule).policy.max_k)]
     tail = set(plan_stages(runner.graph, runner.logits.op).tail)
     if not runner.has_whole_head:  # then the head's share runs as a program of its own
         programs.append(head := runner.head.product.program)

@@ -40,7 +40,7 @@ def memory_cost(op: Op, layout: CacheLayout, positions: range) -> Cost:
     if op.kind not in (Kind.ATTEND, Kind.RANK):
         return Cost(0, 0)
     window, near = Window(options["place"]["window"], options["place"]["chunked"]), options["near"]["window"]
-    most = options["picks"] * options["run"] or math.inf
+    most = options["picks"] * options["segment"] or math.inf
     seen = sum(min((at + 1 - window.first_seen(at)) // options["stride"], most) + min(at + 1, near) for at in positions)
     entry_bytes = options["kv_heads"] * _runtime.span_bytes(options["shape"]) / PAGE_POSITIONS
     return Cost(seen / len(positions) * entry_bytes, seen / len(positions) * _entry_work(op))

@@ -17,7 +17,15 @@ TENTATIVE = _runtime.JOURNAL
 MAX_STATE_BYTES = 1 << 34
 
 _NOWHERE = dict.fromkeys(("offset", "group", "window", "chunked"), 0)
-_CACHE_DEFAULTS = {"near": _NOWHERE, "picks": 0, "run": 1, "raters": 0, "own_run": 0, "both_ways": 0, "scale": 1}
+_CACHE_DEFAULTS = {
+    "near": _NOWHERE,
+    "picks": 0,
+    "segment": 1,
+    "raters": 0,
+    "own_segment": 0,
+    "both_ways": 0,
+    "scale": 1,
+}
 _STATE_DEFAULTS = dict.fromkeys(("taps", "key_heads", "key_width", "corrects", "decay_per_key", "keys_alternate"), 0)
 
 
@@ -51,9 +59,9 @@ class CacheLayout:
     def options(self, op: Op) -> dict[str, Any]:
         """An op's options as the runtime takes them."""
         if not op.after or op.after.kind != Kind.STORE:
-            return self._options.get(op, op.options)
+            return self._options.get(op) or dict(op.options)
         near = op.inputs[3] if op.kind == Kind.ATTEND else None
-        return self._options[op.after] | op.options | ({"near": self._options[near.op]["place"]} if near else {})
+        return {**self._options[op.after], **op.options} | ({"near": self._options[near.op]["place"]} if near else {})
 
     def bytes_for(self, positions: int) -> int:
         """The memory of a sequence of that length, between steps."""
@@ -86,7 +94,7 @@ class CacheLayout:
         self.page_bytes[group] = max(self.page_bytes[group], offset + heads * _runtime.span_bytes(shape))
 
     def _add_state(self, op: Op) -> None:
-        self._options[op] = _STATE_DEFAULTS | op.options | {"offset": self.state_bytes}
+        self._options[op] = {**_STATE_DEFAULTS, **op.options, "offset": self.state_bytes}
         if op.kind == Kind.CONV:
             floats = (op.options["taps"] - 1) * op.width
         else:

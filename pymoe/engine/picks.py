@@ -15,7 +15,7 @@ class Picks(NamedTuple):
     """
 
     start: int = 0
-    #: int32 [layers with experts, tokens, slots], largest weight first, padded with -1. None before the first step.
+    #: int32 [layers with experts, tokens, max_k], largest weight first, padded with -1. None before the first step.
     buffer: Buffer | None = None
     earlier: "Picks | None" = None
 
@@ -28,8 +28,8 @@ class Picks(NamedTuple):
 
     def table(self, layers: Collection[int], length: int) -> dict[int, np.ndarray]:
         """By layer, [length, k], where k is the most that a token ran."""
-        slots = max(buffer.data.shape[2] for _, buffer in self.steps())
-        table = np.full((len(layers), length, slots), -1, np.int32)
+        max_k = max(buffer.data.shape[2] for _, buffer in self.steps())
+        table = np.full((len(layers), length, max_k), -1, np.int32)
         for start, buffer in self.steps():
             if start < length:
                 table[:, start:length, : buffer.data.shape[2]], length = buffer.data[:, : length - start], start
@@ -37,7 +37,7 @@ class Picks(NamedTuple):
 
 
 def by_weight(counts: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A routing's experts, [..., tokens, slots], largest weight first, padded with -1."""
+    """A routing's experts, [..., tokens, max_k], largest weight first, padded with -1."""
     used = np.arange(ids.shape[-1]) < counts[..., None]
     order = np.argsort(-np.where(used, weights, np.float32(-1)), axis=-1, kind="stable")
     return np.take_along_axis(np.where(used, ids, np.int32(-1)), order, axis=-1)

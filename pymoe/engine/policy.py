@@ -29,7 +29,7 @@ class Policy:
     def __init__(self, schedule: Schedule, mixtures: Mapping[int, Mixture]) -> None:
         self.schedule = schedule
         trained = [mixture.count for mixture in mixtures.values()] if schedule.spared else []
-        self.slots = max([*schedule, *trained], default=0)
+        self.max_k = max([*schedule, *trained], default=0)
         self.records = np.zeros(len(schedule), _RECORD)
         bans = {layer: dict.fromkeys(banned, -np.inf) for layer, banned in schedule.banned.items()}
         #: By layer, float32 [experts] added to the ranking. Minus infinity bans an expert.

@@ -22,7 +22,7 @@ CAPACITY = 512
 class Product:
     """Runs the graph of `output` on rows of numbers, `capacity` at a time. Any thread may call it; calls take turns.
 
-    The graph has one input of floats and, if tokens pick up to `slots` experts, one of routing. It may read the cache
+    The graph has one input of floats and, if tokens pick up to `max_k` experts, one of routing. It may read the cache
     that `layout` describes. `arena` gives the working memory.
     """
 
@@ -31,13 +31,13 @@ class Product:
         output: Value,
         store: Store,
         capacity: int = CAPACITY,
-        slots: int = 0,
+        max_k: int = 0,
         *,
         layout: CacheLayout | None = None,
         kept: Sequence[Op] = (),
         arena: Callable[[int], np.ndarray] = reserve,
     ) -> None:
-        self.output, self.capacity, self.slots = output, capacity, slots
+        self.output, self.capacity, self.max_k = output, capacity, max_k
         self._store, self._layout, self._kept, self._arena, self._guard = store, layout, kept, arena, Guard()
         self._inputs = {op.holds: op for op in output.graph.ops if op.kind == Kind.INPUT}
 
@@ -47,11 +47,11 @@ class Product:
 
     @classmethod
     def of_experts(
-        cls, network: FeedForward, store: Store, slots: int, arena: Callable[[int], np.ndarray] = reserve
+        cls, network: FeedForward, store: Store, max_k: int, arena: Callable[[int], np.ndarray] = reserve
     ) -> "Product":
         """The weighted sum of each token's picks."""
         graph = Graph()
-        return cls(network(graph.input(network.up.columns), graph.input(0, "routing")), store, slots=slots, arena=arena)
+        return cls(network(graph.input(network.up.columns), graph.input(0, "routing")), store, max_k=max_k, arena=arena)
 
     @cached_property
     def program(self) -> Program:
@@ -62,7 +62,7 @@ class Product:
             store.kernels,
             store.workers,
             capacity=self.capacity,
-            slots=self.slots,
+            max_k=self.max_k,
             layout=self._layout,
             kept=self._kept,
             store=store,
@@ -78,7 +78,7 @@ class Product:
         *,
         out: np.ndarray | None = None,
     ) -> np.ndarray:
-        """[tokens, width] -> float32 [tokens, outputs]. Picks are [tokens, slots]; `counts` says how many are used."""
+        """[tokens, width] -> float32 [tokens, outputs]. Picks are [tokens, max_k]; `counts` says how many are used."""
         out = np.empty((len(rows), self.output.size), np.float32) if out is None else out
         with self._guard.lock:
             for start in range(0, len(rows), self.capacity):
@@ -87,7 +87,7 @@ class Product:
                 self._rows[:size] = rows[some]
                 if ids is not None:
                     numbers, picks, factors = self.program.routing(self._inputs["routing"], size)
-                    numbers[:] = self.slots if counts is None else counts[some]
+                    numbers[:] = self.max_k if counts is None else counts[some]
                     picks[:], factors[:] = ids[some], 1 if weights is None else weights[some]
                 self.program.run(bare_step(size, out[some]))
         return out
@@ -115,25 +115,25 @@ class Choice:
     ) -> None:
         graph, bias, schedule = Graph(layer=mixture.layer), mixture.route.inputs[1], policy.schedule
         self._policy, self._layer = policy, mixture.layer
-        self.slots = max(schedule[mixture.layer], mixture.count if schedule.spared else 0)
+        self.max_k = max(schedule[mixture.layer], mixture.count if schedule.spared else 0)
         source = graph.input(mixture.experts)
         inputs = source, bias and graph.constant(bias.op.options["array"])
         self._route = graph.record(Kind.ROUTE, inputs, 1, mixture.experts, holds="routing", **mixture.route.options).op
         # A program needs an output, though no token asks for it.
-        self._product = Product(source.copy(), store, slots=self.slots, kept=[self._route], arena=arena)
+        self._product = Product(source.copy(), store, max_k=self.max_k, kept=[self._route], arena=arena)
 
     def __call__(self, logits: np.ndarray, positions: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """[tokens, experts] -> ids and weights [tokens, slots], best first, padded with -1 and with 0."""
-        shape, forced = (len(logits), self.slots), self._policy.schedule.forced.get(self._layer)
+        """[tokens, experts] -> ids and weights [tokens, max_k], best first, padded with -1 and with 0."""
+        shape, forced = (len(logits), self.max_k), self._policy.schedule.forced.get(self._layer)
         ids, weights = np.full(shape, -1, np.int64), np.zeros(shape, np.float32)
         for start in range(0, len(logits), CAPACITY):
             some, size, table = slice(start, start + CAPACITY), min(CAPACITY, len(logits) - start), None
             if forced:
-                table = np.full((self._layer + 1, size, self.slots), -1, np.int32)
+                table = np.full((self._layer + 1, size, self.max_k), -1, np.int32)
                 table[-1, :, : len(forced)] = forced
             runs = [Run([0], position, policies=self._policy.address) for position in positions[some]]
             self._product.run(logits[some], runs, table)
             counts, picks, factors = self._product.program.routing(self._route, size)
-            used = np.arange(self.slots) < counts[:, None]
+            used = np.arange(self.max_k) < counts[:, None]
             ids[some][used], weights[some][used] = picks[used], factors[used]
         return ids, weights

@@ -71,7 +71,7 @@ def bare_step(rows: int, out: np.ndarray) -> Step:
 
 
 class Program:
-    """Runs steps of up to `capacity` tokens, each routed to at most `slots` experts. One thread uses it at a time.
+    """Runs steps of up to `capacity` tokens, each routed to at most `max_k` experts. One thread uses it at a time.
 
     The outputs of `kept` ops can be read after a run, and those of `patched` ops changed after their stages.
     Products read their matrices wherever the `store` holds them.
@@ -84,7 +84,7 @@ class Program:
         workers: Workers,
         *,
         capacity: int,
-        slots: int = 0,
+        max_k: int = 0,
         layout: CacheLayout | None = None,
         kept: Collection[Op] = (),
         patched: Collection[Op] = (),
@@ -92,7 +92,7 @@ class Program:
         store: Store | None = None,
         arena: Callable[[int], np.ndarray] = reserve,
     ) -> None:
-        self.capacity, self.slots, self.workers, self.output = capacity, slots, workers, output
+        self.capacity, self.max_k, self.workers, self.output = capacity, max_k, workers, output
         self._kernels, self._layout, self._store = kernels, layout, store or Store(workers)
         self._version = self._store.version
         self._held = {op: self._store.held(op) for op in output.graph.ops if op.matrices}
@@ -160,10 +160,10 @@ class Program:
         return np.ndarray((tokens, value.head_count, value.width), np.float32, self.arena, offset, (stride, step, 4))
 
     def routing(self, op: Op, tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Views of the counts [tokens], ids [tokens, slots] and weights. Slots past a token's count hold anything."""
-        shape, strides = (tokens, 1 + 2 * self.slots), (self._stride(op), 4)
+        """Views of the counts [tokens], ids [tokens, max_k] and weights. Places past a token's count hold anything."""
+        shape, strides = (tokens, 1 + 2 * self.max_k), (self._stride(op), 4)
         words = np.ndarray(shape, np.int32, self.arena, self._arena_offsets[op], strides)
-        return words[:, 0], words[:, 1 : 1 + self.slots], words[:, 1 + self.slots :].view(np.float32)
+        return words[:, 0], words[:, 1 : 1 + self.max_k], words[:, 1 + self.max_k :].view(np.float32)
 
     def take_timings(self) -> list[tuple[int, int, int]]:
         """For each stage since the last call: nanoseconds, those of them on one thread, and barriers."""
@@ -180,10 +180,10 @@ class Program:
         return sorted(found, key=lambda transfer: transfer[:2])
 
     def _compile(self, op: Op) -> _runtime.Op:
-        slots = self.slots if op.routing or op.kind == Kind.ROUTE else 0
-        options = self._layout.options(op) if self._layout else op.options
+        max_k = self.max_k if op.routing or op.kind == Kind.ROUTE else 0
+        options = self._layout.options(op) if self._layout else dict(op.options)
         matrices = list(map(_describe, op.matrices, self._held.get(op, ())))
-        return _runtime.Op(op.kind, options, matrices, op.layer or 0, op.heads, op.width, slots, op in self.tail)
+        return _runtime.Op(op.kind, options, matrices, op.layer or 0, op.heads, op.width, max_k, op in self.tail)
 
     def _link(self, new: Collection[Op]) -> None:
         """Give newly compiled ops their places in memory, and hand all the stages to the runtime."""
@@ -222,7 +222,7 @@ class Program:
             if first == last and op.kind not in WIDE_KINDS:
                 local[op] = order[op], order[last_reader[op]], self._stride(op)
             else:
-                rows = self.capacity * (self.slots if _has_pick_rows(op) else 1)
+                rows = self.capacity * (self.max_k if _has_pick_rows(op) else 1)
                 # A few more lines, so that the first rows of different values fall in different cache sets.
                 shared[op] = first, last, rows * self._stride(op) + 5 * CACHE_LINE
         self._local_offsets, local_bytes = place(local)
@@ -230,7 +230,7 @@ class Program:
         return local_bytes, arena_bytes
 
     def _stride(self, op: Op) -> int:
-        size = whole_lines(4 + 8 * self.slots if op.holds == "routing" else _bytes_of(op, op.heads * op.width))
+        size = whole_lines(4 + 8 * self.max_k if op.holds == "routing" else _bytes_of(op, op.heads * op.width))
         return size + CACHE_LINE if size % 1024 == 0 else size  # rows a power of two apart would share cache sets
 
     def _place_of(self, value: Value | None) -> tuple[str, int, int, int]:

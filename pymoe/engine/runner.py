@@ -81,7 +81,7 @@ class Runner:
         drafting = self.graph.shared.get("draft_state", state)
         self.state_width, self.drafting_width = state.size, drafting.size
         self._states = state.copy() if drafting.op is state.op else join(state.heads(1), drafting)
-        self._usual_slots = max((mixture.count for mixture in self.graph.mixtures.values()), default=0) or 1
+        self._usual_max_k = max((mixture.count for mixture in self.graph.mixtures.values()), default=0) or 1
         self._fixed = {layer: m.fixed for layer, m in self.graph.mixtures.items() if m.fixed is not None}
         self._position_work = max(map(growth, self.graph.ops))
         self._programs: dict[tuple[object, ...], Program] = {}
@@ -161,16 +161,16 @@ class Runner:
 
     def program(
         self,
-        slots: int = 0,
+        max_k: int = 0,
         taps: Taps | None = None,
         capacity: int = 0,
         output: Value | None = None,
         patched: frozenset[str] = _NO_NAMES,
     ) -> Program:
         """Taps and patches get a program of their own, so the ordinary one carries nothing for them."""
-        slots = self._usual_slots if slots <= self._usual_slots else 1 << (slots - 1).bit_length()
+        max_k = self._usual_max_k if max_k <= self._usual_max_k else 1 << (max_k - 1).bit_length()
         output = output or (self.logits if self.has_whole_head else self._states)
-        key = slots, capacity, output.op, patched, taps and (taps.routing, *taps.names)
+        key = max_k, capacity, output.op, patched, taps and (taps.routing, *taps.names)
         program = self._programs.pop(key, None)
         if program is None:
             read, written = (
@@ -184,7 +184,7 @@ class Runner:
                 self.kernels,
                 self.workers,
                 capacity=capacity or max(self.batch_tokens, self.graph.whole_sequence),
-                slots=slots,
+                max_k=max_k,
                 layout=self.storage.layout,
                 kept=kept,
                 patched={site.value.op for site in written},
@@ -272,7 +272,7 @@ class Runner:
         then: Callable[[np.ndarray], None] | None = None,
     ) -> np.ndarray:
         """The one step. Returns the wanted rows of `output`, which `then` gets before the contexts advance."""
-        tokens = wanted = slots = 0
+        tokens = wanted = max_k = 0
         whole = self.graph.whole_sequence
         is_forced, records, contexts, patched = bool(self._fixed), False, set(), _NO_NAMES
         for piece in pieces:
@@ -288,9 +288,9 @@ class Runner:
                 raise InputError(f"an encoder takes each text whole, alike for all its tokens, and of at most {whole}")
             assert context.storage is self.storage and context not in contexts
             contexts.add(context)
-            tokens, wanted, slots = tokens + count, wanted + piece.wanted, max(slots, context.policy.slots)
+            tokens, wanted, max_k = tokens + count, wanted + piece.wanted, max(max_k, context.policy.max_k)
             if piece.forced or context.policy.schedule.forced:
-                is_forced, slots = True, max([slots, *(each.shape[-1] for each in (piece.forced or {}).values())])
+                is_forced, max_k = True, max([max_k, *(each.shape[-1] for each in (piece.forced or {}).values())])
         varied = Policy(taps.variation.schedule, self.graph.mixtures) if taps and taps.variation else None
         assert len(pieces) == 1 if varied else 0 < tokens <= max(self.batch_tokens, whole)
         if out is None:
@@ -300,11 +300,11 @@ class Runner:
 
         with interrupts.Held(), self._guard.lock:
             asked = Taps(taps.names if taps else (), routing=True) if records else taps
-            slots, capacity = (max(slots, varied.slots), tokens) if varied else (slots, 0)
-            program = self.program(slots, asked, capacity, output, patched)
+            max_k, capacity = (max(max_k, varied.max_k), tokens) if varied else (max_k, 0)
+            program = self.program(max_k, asked, capacity, output, patched)
             if feed is not None:
                 program.feed(feed)
-            forced = self._forced(pieces, tokens, program.slots) if is_forced else None
+            forced = self._forced(pieces, tokens, program.max_k) if is_forced else None
             buffers = self.storage.next_states(len(pieces))
             step = step_of(list(map(self._run_of, pieces, buffers)), out, forced, len(self.storage.page_pools))
             expert_outputs: dict[str, np.ndarray] = {}
@@ -365,8 +365,8 @@ class Runner:
             taps.varied[layer] = final.copy()
         program.run(step, done)
 
-    def _forced(self, pieces: Sequence[Piece], tokens: int, slots: int) -> np.ndarray:
-        table = np.full((max(self.graph.mixtures) + 1, tokens, slots), -1, np.int32)
+    def _forced(self, pieces: Sequence[Piece], tokens: int, max_k: int) -> np.ndarray:
+        table = np.full((max(self.graph.mixtures) + 1, tokens, max_k), -1, np.int32)
         start = 0
         for context, ids, _, forced, *_ in pieces:
             by_token = {layer: fixed[list(ids)] for layer, fixed in self._fixed.items()}

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from pymoe.graph.functions import join
+from pymoe.graph.options import Options
 from pymoe.graph.values import Value
 from pymoe.kernels._runtime import SPAN, Kind
 
@@ -46,17 +47,23 @@ def remember(keys: Value, values: Value | int, window: Window = EVERYTHING, read
     width, source = (values, keys) if isinstance(values, int) else (values.width, values)
     if source.head_count != keys.head_count or width > source.width:
         raise keys.mismatch("keys and values differ in their heads")
-    options = {"kv_heads": keys.head_count, "widths": (keys.width, width), "in_keys": in_keys, "window": window}
-    return keys.graph.record(Kind.STORE, (keys, source), 1, 0, reader=reader, **options)
+    options: Options = {
+        "kv_heads": keys.head_count,
+        "widths": (keys.width, width),
+        "in_keys": in_keys,
+        "window": window,
+        "reader": reader,
+    }
+    return keys.graph.record(Kind.STORE, (keys, source), 1, 0, **options)
 
 
 class Picks(NamedTuple):
-    """The entries of an index that each token reads. One stands for `run` positions."""
+    """The entries of an index that each token reads. One stands for `segment` positions."""
 
     entries: Value
-    run: int
-    #: The run that a token is in is read even once it is whole, and is never among the picked.
-    with_own_run: bool = False
+    segment: int
+    #: The segment that a token is in is read even once it is whole, and is never among the picked.
+    with_own_segment: bool = False
 
 
 def attend(
@@ -78,16 +85,16 @@ def attend(
     if heads % kv_heads or queries.width != key_width:
         raise queries.mismatch(f"{heads} query heads of {queries.width} meet {kv_heads} key heads of {key_width}")
     assert (stored["reader"] == "gather") == bool(picks or near) and value_width
-    assert not near or all(near.op.options[key] == stored[key] for key in stored if key != "window")
-    assert not picks or stored["window"].stride in (1, picks.run)
+    assert not near or {**near.op.options, "window": stored["window"]} == stored
+    assert not picks or stored["window"].stride in (1, picks.segment)
     if scale <= 0:
         queries, scale = queries * scale, 1
     inputs = queries, None if sinks is None else graph.constant(sinks.reshape(heads, 1)), picks and picks.entries, near
-    options = {"picks": picks.entries.width, "run": picks.run // stored["window"].stride} if picks else {}
-    options |= {"own_run": 1} if picks and picks.with_own_run else {}
-    return graph.record(
-        Kind.ATTEND, inputs, heads, value_width, after=cache.op, scale=scale, both_ways=both_ways, **options
-    )
+    options: Options = {"scale": scale, "both_ways": both_ways}
+    if picks:
+        options["picks"], options["segment"] = picks.entries.width, picks.segment // stored["window"].stride
+        options["own_segment"] = int(picks.with_own_segment)
+    return graph.record(Kind.ATTEND, inputs, heads, value_width, after=cache.op, **options)
 
 
 def attend_all(queries: Value, keys: Value, values: Value, scale: float = 0) -> Value:
@@ -95,18 +102,18 @@ def attend_all(queries: Value, keys: Value, values: Value, scale: float = 0) -> 
     return attend(queries, remember(keys, values, reader="encode"), scale or queries.width**-0.5, both_ways=True)
 
 
-def rank(queries: Value, keys: Value, weights: Value | None, most: int, run: int = 1) -> Picks:
+def rank(queries: Value, keys: Value, weights: Value | None, most: int, segment: int = 1) -> Picks:
     """The `most` keys that rate best, by the weighted sum of their positive products with the queries.
 
-    Only the key at the end of each `run` of positions counts.
+    Only the key at the end of each `segment` of positions counts.
     """
     if keys.size != queries.width:
         raise keys.mismatch(f"an index's queries of {queries.width} meet keys of {keys.size}")
-    cache = remember(keys.heads(1), 0, Window(stride=run), "rank")
+    cache = remember(keys.heads(1), 0, Window(stride=segment), "rank")
     if weights and weights.size != queries.head_count:
         raise keys.mismatch(f"an index of {queries.head_count} heads has {weights.size} weights")
     inputs = queries, weights and weights.heads(queries.head_count)
-    return Picks(keys.graph.record(Kind.RANK, inputs, 1, most, after=cache.op, raters=queries.head_count), run)
+    return Picks(keys.graph.record(Kind.RANK, inputs, 1, most, after=cache.op, raters=queries.head_count), segment)
 
 
 def rank_blocks(queries: Value, keys: Value, most: int, block: int) -> list[Picks]:
@@ -118,20 +125,23 @@ def rank_blocks(queries: Value, keys: Value, most: int, block: int) -> list[Pick
     graph, cache = keys.graph, remember(keys.heads(1), 0, reader="rank")
     # The op sums positive products only, and max(y, 0) - max(-y, 0) is y.
     both_ways, signs = join(queries, queries * -1.0), graph.constant(np.array([[1], [-1]]))
-    options = {"after": cache.op, "raters": 2, "run": block, "own_run": 1}
+    options: Options = {"raters": 2, "segment": block, "own_segment": 1}
     raters = (both_ways.head(head).heads(2) for head in range(queries.head_count))
-    return [Picks(graph.record(Kind.RANK, (pair, signs), 1, most, **options), block, True) for pair in raters]
+    return [
+        Picks(graph.record(Kind.RANK, (pair, signs), 1, most, after=cache.op, **options), block, True)
+        for pair in raters
+    ]
 
 
-def pool(x: Value, run: int, gates: Value | None = None, bias: np.ndarray | None = None) -> Value:
-    """At the end of each `run` of positions, their mean; elsewhere zeros.
+def pool(x: Value, segment: int, gates: Value | None = None, bias: np.ndarray | None = None) -> Value:
+    """At the end of each `segment` of positions, their mean; elsewhere zeros.
 
-    With `gates`, each channel is weighted by a softmax of its gates plus `bias` [run, size]. If `x` has two heads, the
-    mean is over the first head of the run before and the second head of this one.
+    With `gates`, each channel is weighted by a softmax of its gates plus `bias` [segment, size]. If `x` has two heads,
+    the mean is over the first head of the segment before and the second head of this one.
     """
     assert x.head_count <= 2 and (gates is None) == (bias is None)
-    if gates and bias is not None and (gates.size, bias.size) != (x.size, run * x.size):
+    if gates and bias is not None and (gates.size, bias.size) != (x.size, segment * x.size):
         raise x.mismatch(f"{x.size} values are pooled by {gates.size} gates")
-    cache = remember(x, gates.heads(x.head_count) if gates else 0, Window(run * x.head_count), "pool")
+    cache = remember(x, gates.heads(x.head_count) if gates else 0, Window(segment * x.head_count), "pool")
     inputs = (None if bias is None else x.graph.constant(bias.ravel()),)
-    return x.graph.record(Kind.POOL, inputs, 1, x.width, after=cache.op, run=run)
+    return x.graph.record(Kind.POOL, inputs, 1, x.width, after=cache.op, segment=segment)

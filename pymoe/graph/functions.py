@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from pymoe.graph.matrix import Matrix
-from pymoe.graph.values import Mixture, Value
+from pymoe.graph.options import Options
+from pymoe.graph.values import Holding, Mixture, Value
 from pymoe.kernels._runtime import Kind
 
 Activation: TypeAlias = Literal["swiglu", "clamped_glu", "geglu", "shifted_glu", "squared_relu", "gelu", "exact_gelu"]
@@ -85,10 +86,10 @@ def matmul(matrix: Matrix, x: Value, cap: float = 0) -> Value:
     return x.graph.record(Kind.MATMUL, inputs, matrix.count, matrix.rows, matrices=(matrix,), cap=cap)
 
 
-def picked_matmul(matrix: Matrix, x: Value, routing: Value, slots: int) -> Value:
-    """The product with each expert that the routing names, as one head for each of its `slots` slots."""
+def picked_matmul(matrix: Matrix, x: Value, routing: Value, max_k: int) -> Value:
+    """The product with each expert that the routing names, as one head for each of its `max_k` picks."""
     inputs = (input_for(matrix, x), None, routing)
-    return x.graph.record(Kind.MATMUL, inputs, slots, matrix.rows, matrices=(matrix,), routing=routing.op, cap=0)
+    return x.graph.record(Kind.MATMUL, inputs, max_k, matrix.rows, matrices=(matrix,), routing=routing.op, cap=0)
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,10 @@ class FeedForward:
     def of(cls, mixture: Mixture) -> "FeedForward":
         """A layer's experts, to be run in another graph."""
         up, *gate, down = mixture.matrices
-        settings = (mixture.glu.options[name] for name in ("activation", "limit", "weights_input"))
-        return cls(up, gate[0] if gate else None, down, *settings)
+        options = mixture.glu.options
+        return cls(
+            up, gate[0] if gate else None, down, options["activation"], options["limit"], options["weights_input"]
+        )
 
     def __call__(self, x: Value, routing: Value | None = None) -> Value:
         matrices = (self.up, self.gate) if self.gate else (self.up,)
@@ -117,19 +120,22 @@ class FeedForward:
                 raise x.mismatch(f"{matrix.name} does not give what {self.down.name} takes")
         if (self.gate is None) != (self.activation in UNGATED) or (routing is None and self.down.count > 1):
             raise x.mismatch(f"{self.up.name} lacks a gate or a router")
-        options = {
+        options: Options = {
             "activation": self.activation,
             "limit": self.limit,
             "quantized": self.down.quantized,
             "weights_input": self.weights_input and routing is not None,
-            "routing": routing.op if routing else None,
         }
         inputs = (input_for(matrices[0], x), input_for(matrices[-1], x), routing)
-        holds = "blocks" if self.down.quantized else "floats"
-        hidden = x.graph.record(Kind.GLU, inputs, 1, self.up.rows, matrices=matrices, holds=holds, **options)
+        holds: Holding = "blocks" if self.down.quantized else "floats"
+        hidden = x.graph.record(
+            Kind.GLU, inputs, 1, self.up.rows, matrices, holds, routing.op if routing else None, **options
+        )
         if routing is None:
             return matmul(self.down, hidden)
-        return x.graph.record(Kind.DOWN, (hidden, routing), 1, self.down.rows, matrices=(self.down,), **options)
+        return x.graph.record(
+            Kind.DOWN, (hidden, routing), 1, self.down.rows, (self.down,), routing=routing.op, **options
+        )
 
 
 @dataclass(frozen=True)
@@ -155,7 +161,7 @@ class Rope:
             raise x.mismatch(f"RoPE turns {2 * pairs} values of a head of {x.width}")
         if not pairs:
             return x
-        options = {"start": start, "pairs": pairs, "adjacent": self.adjacent, "magnitude": self.magnitude}
+        options: Options = {"start": start, "pairs": pairs, "adjacent": self.adjacent, "magnitude": self.magnitude}
         options["shift"] = self.shift
         if self not in graph.shared:
             frequencies = graph.constant(np.array(self.frequencies), np.float64)
@@ -168,7 +174,7 @@ def rotate(x: Value, turns: Value, adjacent: bool = False) -> Value:
     """RoPE of whole heads by given angles. `turns` has a cosine for each pair, and then a sine for each."""
     if turns.size != x.width or x.width % 2:
         raise x.mismatch(f"heads of {x.width} values are turned by {turns.size // 2} angles")
-    options = {"start": 0, "pairs": x.width // 2, "adjacent": adjacent, "magnitude": 1, "shift": 0}
+    options: Options = {"start": 0, "pairs": x.width // 2, "adjacent": adjacent, "magnitude": 1, "shift": 0}
     return x.graph.record(Kind.ROPE, (x, turns.heads(1)), x.head_count, x.width, **options)
 
 
@@ -207,8 +213,7 @@ def scan(
     alike = (queries.head_count, queries.width) == (keys.head_count, keys.width)
     if not alike or heads % keys.head_count or decay.width not in (1, keys.width) or strength.width != 1:
         raise values.mismatch(f"{heads} value heads meet {keys.head_count} key heads of {keys.width}")
-    options = {"key_heads": keys.head_count, "key_width": keys.width, "decay_per_key": decay.width > 1}
+    options: Options = {"key_heads": keys.head_count, "key_width": keys.width, "decay_per_key": decay.width > 1}
+    options["corrects"], options["keys_alternate"] = corrects, keys_alternate
     inputs = (queries, keys, values, decay, strength)
-    return values.graph.record(
-        Kind.SCAN, inputs, heads, values.width, corrects=corrects, keys_alternate=keys_alternate, **options
-    )
+    return values.graph.record(Kind.SCAN, inputs, heads, values.width, **options)

@@ -3,13 +3,17 @@
 import weakref
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from pymoe.errors import ModelError
 from pymoe.graph.matrix import Matrix
+from pymoe.graph.options import Options
 from pymoe.kernels._runtime import Kind
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 #: Cut into items for the threads. Every other op sees one token at a time.
 WIDE_KINDS = frozenset({Kind.MATMUL, Kind.GLU, Kind.DOWN, Kind.ATTEND, Kind.POOL, Kind.RANK, Kind.CONV, Kind.SCAN})
@@ -29,7 +33,7 @@ class Op:
     inputs: tuple["Value | None", ...]
     heads: int
     width: int
-    options: dict[str, Any]
+    options: Options
     matrices: tuple[Matrix, ...] = ()
     holds: Holding = "floats"
     #: The routing that picks among the matrices' slices. The output of a routed "glu" has a row for each pick.
@@ -87,11 +91,21 @@ class Graph:
     layer: int | None = None
     shared: dict[Any, "Value"] = field(default_factory=dict)
 
-    def record(self, kind: Kind, inputs: tuple["Value | None", ...], heads: int, width: int, **rest: Any) -> "Value":
-        """Keywords that are no field of `Op` are its options."""
-        fields = {name: rest.pop(name) for name in ("matrices", "holds", "routing", "after") if name in rest}
+    def record(
+        self,
+        kind: Kind,
+        inputs: tuple["Value | None", ...],
+        heads: int,
+        width: int,
+        matrices: tuple[Matrix, ...] = (),
+        holds: Holding = "floats",
+        routing: Op | None = None,
+        after: Op | None = None,
+        **options: "Unpack[Options]",
+    ) -> "Value":
+        """Add an op to the layer being recorded, and return its output."""
         inputs = tuple(value and self._held(value) for value in inputs)
-        self.ops.append(Op(kind, inputs, heads, width, rest, layer=self.layer, **fields))
+        self.ops.append(Op(kind, inputs, heads, width, options, matrices, holds, routing, after, self.layer))
         return self.whole(self.ops[-1])
 
     def whole(self, op: Op) -> "Value":
@@ -119,7 +133,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Value:
-    """For each token, `head_count` runs of `width` numbers, `step` apart, from `offset` in an op's output."""
+    """For each token, `head_count` heads of `width` numbers, `step` apart, from `offset` in an op's output."""
 
     graph: Graph = field(repr=False, compare=False)
     op: Op = field(repr=False)

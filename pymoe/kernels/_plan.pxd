@@ -65,7 +65,7 @@ cdef extern from "run.h" nogil:
     ctypedef struct pm_cache_options:
         pm_cache_shape shape
         pm_cache_place place, near
-        int kv_heads, stride, picks, run, raters, own_run
+        int kv_heads, stride, picks, segment, raters, own_segment
         bint both_ways
         float scale
     ctypedef struct pm_state_options:
@@ -76,7 +76,7 @@ cdef extern from "run.h" nogil:
     ctypedef struct pm_op:
         int kind
         bint tail
-        int layer, heads, width, slots
+        int layer, heads, width, max_k
         pm_value operands "in"[PM_OPERANDS]
         pm_value out
         size_t workspace

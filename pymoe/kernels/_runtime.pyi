@@ -16,7 +16,7 @@ BLOCK_BYTES: int
 #: Space, offset, bytes between tokens, bytes between heads.
 _Place: TypeAlias = tuple[str, int, int, int]
 #: As `pymoe.engine.program.Run`.
-_Run: TypeAlias = tuple[
+_Piece: TypeAlias = tuple[
     Sequence[int], int, int, int, int, int, int, int, int, Sequence[int], int, bool, np.ndarray | None
 ]
 
@@ -62,7 +62,7 @@ class Op:
         layer: int,
         heads: int,
         width: int,
-        slots: int,
+        max_k: int,
         tail: bool,
     ) -> None: ...
     def workspace_bytes(self, capacity: int) -> int: ...
@@ -70,7 +70,7 @@ class Op:
     def place(self, operands: list[_Place], out: _Place, workspace: int) -> None: ...
 
 class Step:
-    def __init__(self, runs: Sequence[_Run], page_groups: int, output: int, forced: int) -> None: ...
+    def __init__(self, pieces: Sequence[_Piece], page_groups: int, output: int, forced: int) -> None: ...
     def address(self) -> int: ...
 
 class Pool:

@@ -90,9 +90,9 @@ def state_stride(int value_width):
 cdef class Op:
     cdef pm_op op
 
-    def __cinit__(self, Kind kind, dict options, list matrices, int layer, int heads, int width, int slots, bint tail):
+    def __cinit__(self, Kind kind, dict options, list matrices, int layer, int heads, int width, int max_k, bint tail):
         self.op.kind, self.op.tail, self.op.layer = kind, tail, layer
-        self.op.heads, self.op.width, self.op.slots = heads, width, slots
+        self.op.heads, self.op.width, self.op.max_k = heads, width, max_k
         cdef uintptr_t slices, scales, bias, adapters
         for index, matrix in enumerate(matrices[:2]):
             slices, scales, bias, stride, format, count, rows, columns, homes, adapters, rank = matrix
@@ -150,23 +150,23 @@ cdef class Step:
     cdef int32_t *numbers
     cdef pm_sequence *sequences
 
-    def __cinit__(self, runs, int page_groups, uintptr_t output, uintptr_t forced):
+    def __cinit__(self, pieces, int page_groups, uintptr_t output, uintptr_t forced):
         cdef int tokens = 0, token = 0, owner, start, wanted, count, index
         cdef uintptr_t policies, pages, before, after, grid_table
         cdef pm_sequence *sequence
-        for run in runs:
-            tokens += len(run[0])
+        for piece in pieces:
+            tokens += len(piece[0])
         self.numbers = <int32_t *>allocate(COLUMNS * <size_t>tokens, sizeof(int32_t))
-        self.sequences = <pm_sequence *>allocate(len(runs), sizeof(pm_sequence))
+        self.sequences = <pm_sequence *>allocate(len(pieces), sizeof(pm_sequence))
         cdef int32_t *column[COLUMNS]
         for index in range(COLUMNS):
             column[index] = self.numbers + index * <size_t>tokens
         self.step = pm_step(tokens, 0, page_groups, column[ID], column[POSITION], column[OWNER], column[EVERYONE],
                             column[WANTED], column[OUTPUT_ROW], self.sequences, <int32_t *>forced, <float *>output,
                             False)
-        for owner, run in enumerate(runs):
+        for owner, piece in enumerate(pieces):
             (ids, start, wanted, policies, pages, before, after, replayed, tentative, earlier, adapter, together,
-             grids) = run
+             grids) = piece
             sequence = self.sequences + owner
             sequence.policies, sequence.pages = <pm_policy *>policies, <uint8_t *const *>pages
             sequence.state_before, sequence.state_after = <char *>before, <char *>after

@@ -1,4 +1,4 @@
-"""DeepSeek V4: four residual streams, and attention over a short window together with pooled runs of positions."""
+"""DeepSeek V4: four residual streams, and attention over a short window together with pooled segments of positions."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from pymoe.models.blocks.streams import STREAM_PARTS, STREAMS, read, spread, str
 from pymoe.models.family import Family, Variant
 
 #: Runs of this length overlap, and an index picks among them. All longer ones are read.
-SHORT_RUN = 4
+SHORT_SEGMENT = 4
 
 
 def deepseek4(net: Network) -> Value:
@@ -36,9 +36,9 @@ def deepseek4(net: Network) -> Value:
 
 def _block(layer: Layer, streams: Value) -> Value:
     layer.ignore("exp_probs_b_vl")  # for the tokens of images
-    runs = layer.config.listed("attention.compress_ratios", layer.index + 1, most=index.LONGEST_RUN)
+    segments = layer.config.listed("attention.compress_ratios", layer.index + 1, most=index.LONGEST_SEGMENT)
     router = Router.from_keys(layer.config, "sqrt_softplus")
-    streams = through(layer, "attn", streams, partial(_attention, layer, runs[layer.index]))
+    streams = through(layer, "attn", streams, partial(_attention, layer, segments[layer.index]))
     experts = partial(feed_forward, layer, router=router, activation="clamped_glu", clamps_all=True)
     return through(layer, "ffn", streams, experts).named("out")
 
@@ -48,23 +48,23 @@ def _draft_block(layer: Layer, streams: Value) -> Value:
     return layer.draft_norm(read(layer.network, "output_hc", _block(layer, streams))[0])
 
 
-def _attention(layer: Layer, run: int, x: Value) -> Value:
+def _attention(layer: Layer, segment: int, x: Value) -> Value:
     """Each entry is both key and value, so the answer is turned back by the query's angles."""
     heads, width, narrow = layer.heads, layer.head_width, narrow_queries(layer, x)
-    base = "attention.compress_rope_freq_base" if run else "rope.freq_base"
-    rope = replace(rotary(layer, adjacent=True, scaled=bool(run), base=base), magnitude=1, at_end=True)
+    base = "attention.compress_rope_freq_base" if segment else "rope.freq_base"
+    rope = replace(rotary(layer, adjacent=True, scaled=bool(segment), base=base), magnitude=1, at_end=True)
     q = rope(rms(layer.linear("attn_q_b", narrow, heads * width).heads(heads), layer.network.epsilon))
     entry = rope(layer.norm("attn_kv_a_norm", layer.linear("attn_kv", x, width)))
     near, sinks = (
-        remember(entry, width, sliding(layer), "gather" if run else "attend"),
+        remember(entry, width, sliding(layer), "gather" if segment else "attend"),
         layer.vector("attn_sinks", heads),
     )
-    if run:
-        far = remember(_pooled(layer, "attn", x, width, run, rope), width, Window(stride=run), "gather")
+    if segment:
+        far = remember(_pooled(layer, "attn", x, width, segment, rope), width, Window(stride=segment), "gather")
         picks = None
-        if run == SHORT_RUN:
-            keys = _pooled(layer, "indexer", x, index.index_shape(layer)[1], run, rope)
-            picks = index.pick(layer, x, narrow, keys, rope, index.budget(layer), run)
+        if segment == SHORT_SEGMENT:
+            keys = _pooled(layer, "indexer", x, index.index_shape(layer)[1], segment, rope)
+            picks = index.pick(layer, x, narrow, keys, rope, index.budget(layer), segment)
         y = attend(q, far, width**-0.5, sinks, picks, near)
     else:
         y = attend(q, near, width**-0.5, sinks)
@@ -74,12 +74,12 @@ def _attention(layer: Layer, run: int, x: Value) -> Value:
     return layer.linear("attn_output_b", matmul(first.in_groups(groups), y), x.size)
 
 
-def _pooled(layer: Layer, owner: str, x: Value, width: int, run: int, rope: Rope) -> Value:
-    """It is turned as the first position of its run."""
-    name, heads = f"{owner}_compressor", 2 if run == SHORT_RUN else 1
+def _pooled(layer: Layer, owner: str, x: Value, width: int, segment: int, rope: Rope) -> Value:
+    """It is turned as the first position of its segment."""
+    name, heads = f"{owner}_compressor", 2 if segment == SHORT_SEGMENT else 1
     values, gates = (layer.linear(f"{name}_{part}", x, heads * width).heads(heads) for part in ("kv", "gate"))
-    pooled = pool(values, run, gates, layer.vector(f"{name}_ape", run * heads * width))
-    return rope.shifted(1 - run)(layer.norm(f"{name}_norm", pooled))
+    pooled = pool(values, segment, gates, layer.vector(f"{name}_ape", segment * heads * width))
+    return rope.shifted(1 - segment)(layer.norm(f"{name}_norm", pooled))
 
 
 TENSORS: Names = {
@@ -124,9 +124,9 @@ def complete(s: Settings) -> Settings:
     """transformers saves a config in another form than the published one."""
     if "compress_ratios" in s:
         return s
-    runs = {"sliding_attention": 0} | s.section("compress_rates").values
+    segments = {"sliding_attention": 0} | s.section("compress_rates").values
     return s.but(
-        compress_ratios=[runs[kind] for kind in s.per_layer("layer_types", *runs)],
+        compress_ratios=[segments[kind] for kind in s.per_layer("layer_types", *segments)],
         num_hash_layers=s.entries("mlp_layer_types").count("hash_moe"),
         rope_parameters=s.rope.section("compress").values | {"rope_theta": s.real("rope_theta")},
     )
@@ -155,7 +155,7 @@ def regroup(weights: dict[str, Weight], s: Settings) -> Settings:
 
 def keys(s: Settings) -> Keys:
     s.expect(scoring_func="sqrtsoftplus", num_key_value_heads=1)
-    runs = s.counts("compress_ratios")
+    segments = s.counts("compress_ratios")
     return {
         **decoder_keys(s),
         **stream_keys(s),
@@ -166,7 +166,7 @@ def keys(s: Settings) -> Keys:
         "attention.sliding_window": s.count("sliding_window"),
         "attention.output_group_count": s.count("o_groups"),
         "attention.output_lora_rank": s.count("o_lora_rank"),
-        "attention.compress_ratios": runs + [0] * (s.blocks - len(runs)),
+        "attention.compress_ratios": segments + [0] * (s.blocks - len(segments)),
         "attention.compress_rope_freq_base": s.real("compress_rope_theta"),
         "hash_layer_count": s.count("num_hash_layers"),
         "expert_gating_func": 4,

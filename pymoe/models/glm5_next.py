@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash: four residual streams through delta nets, and latent attention that picks runs of positions."""
+"""GLM-5.3-Flash: four residual streams through delta nets, and latent attention that picks segments of positions."""
 
 from functools import partial
 
@@ -23,7 +23,9 @@ from pymoe.models.family import Family, Variant
 
 def glm5_next(net: Network) -> Value:
     if not net.config.flag(key := "attention.indexer.kpool_select_tail", True):
-        raise ModelError(f"{net.config.full_key(key)} is false; pymoe always reads the positions since the last run")
+        raise ModelError(
+            f"{net.config.full_key(key)} is false; pymoe always reads the positions since the last segment"
+        )
     streams, picks = spread(net), list[Picks]()
     for layer in net.layers():
         streams = through(
@@ -41,11 +43,11 @@ def _attention(layer: Layer, picks: list[Picks], x: Value) -> Value:
     """`picks` has those of the earlier layers."""
     narrow = narrow_queries(layer, x)
     if layer.index >= layer.config.layer_count or index.has_index(layer):
-        run = layer.config.integer("attention.indexer.kpool", least=1, most=index.LONGEST_RUN)
+        segment = layer.config.integer("attention.indexer.kpool", least=1, most=index.LONGEST_SEGMENT)
         keys = index.index_keys(layer, x, layer.config.real("attention.layer_norm_epsilon", 1e-6))
         gates = layer.linear("indexer_compressor_gate", x, keys.size)
-        keys = pool(keys, run, gates, layer.vector("indexer_compressor_ape", run * keys.size))
-        picks.append(index.pick(layer, x, narrow, keys, NO_ROPE, index.budget(layer, run), run))
+        keys = pool(keys, segment, gates, layer.vector("indexer_compressor_ape", segment * keys.size))
+        picks.append(index.pick(layer, x, narrow, keys, NO_ROPE, index.budget(layer, segment), segment))
     else:
         layer.ignore("indexer", "indexer_compressor_gate", "indexer_compressor_ape")
     last = index.earlier(layer, picks[-1] if picks else None)

@@ -62,12 +62,14 @@ def _through(layer: Layer, name: str, streams: Value, block: Callable[[Layer, Va
 
 
 def _attention(layer: Layer, x: Value) -> Value:
-    if not (run := layer.config.integers("attention.compress_ratios", 0, most=index.LONGEST_RUN)[layer.index]):
+    if not (segment := layer.config.integers("attention.compress_ratios", 0, most=index.LONGEST_SEGMENT)[layer.index]):
         return gated_attention(layer, x)
     (heads, width), rope = index.index_shape(layer), rotary(layer, adjacent=False)
     queries = rope(layer.norm("indexer.q_norm", layer.linear("indexer.q_proj", x, heads * width).heads(heads)))
-    keys = layer.norm("indexer.k_norm", pool(layer.linear("indexer.k_proj", x, width), run))
-    return gated_attention(layer, x, rank(queries, rope.shifted(1 - run)(keys), None, index.budget(layer, run), run))
+    keys = layer.norm("indexer.k_norm", pool(layer.linear("indexer.k_proj", x, width), segment))
+    return gated_attention(
+        layer, x, rank(queries, rope.shifted(1 - segment)(keys), None, index.budget(layer, segment), segment)
+    )
 
 
 def _from_ngrams(layer: Layer, streams: Value) -> Value:

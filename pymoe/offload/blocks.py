@@ -29,7 +29,7 @@ def fit(layer: Any, block: Any, experts: torch.nn.Module, mixture: Mixture, poli
         router.register_forward_hook(partial(_amplified, schedule.gains.get(mixture.layer, 1)))
     elif schedule.options and (count or schedule.spared):
         choice = LayerChoice(mixture, policy)
-        count = choice.slots
+        count = choice.max_k
         # In some families the block, not its router, applies the scale that our weights include.
         router.register_forward_hook(_Rechoice(choice, 1 / getattr(block, "routed_scaling_factor", 1), dense))
         layer.register_forward_pre_hook(_note_positions, with_kwargs=True)

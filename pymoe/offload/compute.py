@@ -44,7 +44,7 @@ class LayerExperts:
 
         `spinning` counts the caller's other threads that hold a CPU while they wait for work.
         """
-        tokens, slots = ids.shape
+        tokens, max_k = ids.shape
         if not ids.size:
             return np.zeros((tokens, self.network.down.rows), np.float32)
         counts = None
@@ -54,10 +54,10 @@ class LayerExperts:
         if self._gives_way and ids.size * self._pick_work < BRIEF_WORK:
             threads = max(min(threads, self._cpus - spinning), 1)
         with _guard.lock:
-            if (slots, threads) not in self._products:
+            if (max_k, threads) not in self._products:
                 store = Store(workers(threads))
-                self._products[slots, threads] = Product.of_experts(self.network, store, slots, _shared_arena)
-            return self._products[slots, threads](x, ids, weights, counts)
+                self._products[max_k, threads] = Product.of_experts(self.network, store, max_k, _shared_arena)
+            return self._products[max_k, threads](x, ids, weights, counts)
 
     def __deepcopy__(self, memo: object) -> "LayerExperts":
         return self  # the weights never change, and programs hold their addresses

@@ -41,7 +41,7 @@ _NAMES = {
 
 class Gemma4(Tower):
     projector_type, model_types, usual_merge = "gemma4v", ("gemma4",), 3
-    marker = slot = pad = "<|image|>"
+    marker = placeholder = pad = "<|image|>"
     blocks, names = "vision_tower.encoder.layers.", _NAMES
 
     def layout(self, size: Size) -> Layout:

@@ -37,7 +37,7 @@ _NAMES = {
 
 class Llama4(Tower):
     projector_type, model_types = "llama4", ("llama4",)
-    marker, slot, pad = "<|image|>", "<|image|>", "<|patch|>"
+    marker, placeholder, pad = "<|image|>", "<|image|>", "<|patch|>"
     blocks, names = "vision_model.model.layers.", _NAMES
 
     def layout(self, size: Size) -> Layout:

@@ -39,7 +39,7 @@ _NAMES = {
 class Qwen(Tower):
     projector_type = "qwen3vl_merger"
     model_types = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp")
-    marker, slot, pad = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>", "<|image_pad|>"
+    marker, placeholder, pad = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>", "<|image_pad|>"
     blocks, names = "visual.blocks.", _NAMES
 
     def layout(self, size: Size) -> Layout:

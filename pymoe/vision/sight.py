@@ -56,7 +56,11 @@ class Sight:
         except ModelError as error:
             raise ModelError(f"{path}: {error}") from None
         self._check_fit(path)
-        self.marker, (self._slot,), (self._pad,) = tower.marker, self._ids(tower.slot), self._ids(tower.pad)
+        self.marker, (self._placeholder,), (self._pad,) = (
+            tower.marker,
+            self._ids(tower.placeholder),
+            self._ids(tower.pad),
+        )
         settings = sorted((key, np.asarray(value).tolist()) for key, value in config.metadata.items())
         self._identity = repr([file.fingerprint, os.stat(file.path).st_mtime_ns, settings, most_tokens])
         self._storage = Storage(CacheLayout(self._tower.states.graph))
@@ -69,13 +73,13 @@ class Sight:
 
     def shown(self, prompt: Prompt, sources: Sequence[ImageSource]) -> Prompt:
         """A prompt that has a marker for each image, with the images' own tokens in those places."""
-        slots = [place for place, token in enumerate(prompt.ids) if token == self._slot]
-        if len(slots) != len(sources):
-            raise InputError(f"the conversation has {len(sources)} images, but the chat template shows {len(slots)}")
+        places = [place for place, token in enumerate(prompt.ids) if token == self._placeholder]
+        if len(places) != len(sources):
+            raise InputError(f"the conversation has {len(sources)} images, but the chat template shows {len(places)}")
         ids, marks, pictures, done = list[int](), np.array(prompt.marks, int), [], 0
-        for slot, source in zip(slots, sources, strict=True):
+        for place, source in zip(places, sources, strict=True):
             text, grid = self._tower.layout(source.size)
-            own, ids = self._ids(text), ids + prompt.ids[done:slot]
+            own, ids = self._ids(text), ids + prompt.ids[done:place]
             first, stop = own.index(self._pad), len(own) - own[::-1].index(self._pad)
             key = hashlib.sha256((self._identity + source.digest).encode()).hexdigest()
             together = self._tower.is_seen_together(self._engine.runner.logits)
@@ -86,7 +90,7 @@ class Sight:
             picture = Picture(key, stop - first, partial(self._encode, source, own[first:stop]), grid, together)
             pictures.append((len(ids) + first, picture))
             marks[marks > len(ids)] += len(own) - 1
-            ids, done = ids + own, slot + 1
+            ids, done = ids + own, place + 1
         return prompt._replace(ids=ids + prompt.ids[done:], marks=tuple(marks.tolist()), pictures=tuple(pictures))
 
     def _ids(self, text: str) -> list[int]:
@@ -98,7 +102,7 @@ class Sight:
         for name, (_, rows) in patches.items():
             if name not in model.graph.names or model.graph.names[name].size != rows.shape[1]:
                 raise ModelError(f"{path} is for another model: this one has no {name} of {rows.shape[1]} values")
-        for token in tower.slot, tower.pad:
+        for token in tower.placeholder, tower.pad:
             if not _is_control(self._engine.tokenizer, token):
                 raise ModelError(f"{path} is for another model: this one lacks the control token {token}")
 

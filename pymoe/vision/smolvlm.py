@@ -30,7 +30,7 @@ _NAMES = {
 
 class SmolVlm(Tower):
     projector_type, model_types = "idefics3", ("idefics3", "smolvlm")
-    marker = slot = pad = "<image>"
+    marker = placeholder = pad = "<image>"
     blocks, names = "vision_model.encoder.layers.", _NAMES
 
     def __init__(self, config: Config, tensors: Mapping[str, Tensor], most_tokens: int | None) -> None:

@@ -33,7 +33,7 @@ Size = tuple[int, int]
 
 
 class Layout(NamedTuple):
-    """How an image stands in a prompt: the text that replaces `Tower.slot`, and the `grid` of a `Picture`."""
+    """How an image stands in a prompt: the text that replaces `Tower.placeholder`, and the `grid` of a `Picture`."""
 
     text: str
     grid: tuple[int, int] | None = None
@@ -47,7 +47,7 @@ class Tower(ABC):
     model_types: ClassVar[tuple[str, ...]]
     #: What a chat template writes for an image, the token in it that the image replaces, and the token of a square.
     marker: ClassVar[str]
-    slot: ClassVar[str]
+    placeholder: ClassVar[str]
     pad: ClassVar[str]
     #: From a checkpoint's names to the file's. A block's begin with `blocks`, and its number. Suffixes are kept.
     blocks: ClassVar[str]

@@ -36,7 +36,7 @@ def soil(monkeypatch):
         return buffer
 
     def before_step(runner, pieces, byte):
-        program, fill[0] = runner.program(max(piece.context.policy.slots for piece in pieces)), byte
+        program, fill[0] = runner.program(max(piece.context.policy.max_k for piece in pieces)), byte
         program.arena[: 4 << 20] = program.rooms[:] = byte
 
     monkeypatch.setattr(BufferPool, "take", soiled)

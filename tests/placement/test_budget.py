@@ -23,7 +23,7 @@ from pymoe.files.reader import Reader
 from pymoe.files.writer import write_gguf
 from pymoe.placement.disk import tables
 from pymoe.placement.disk.division import Footprint
-from pymoe.placement.disk.slots import ABSENT, Slots
+from pymoe.placement.disk.frames import ABSENT, Frames
 
 IDS = expected("qwen3moe")["tokens"].tolist()
 
@@ -200,7 +200,7 @@ def test_a_step_that_is_interrupted_harms_no_later_one(monkeypatch):
     wanted = model.logits(IDS)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Slots, "fill", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Frames, "fill", lambda *_: signal.raise_signal(signal.SIGINT))
         model.logits(IDS[::-1])
     assert np.array_equal(model.logits(IDS), wanted)
 
@@ -243,7 +243,7 @@ def test_the_parts_stay_within_the_budget(share):
     size = footprint.least_budget + int(share * footprint.expert_bytes)
     division = footprint.divide(size)
     assert footprint.shared_bytes + division.working_bytes + division.cache_bytes <= size
-    assert min(division.slots.values()) >= 1
+    assert min(division.frames.values()) >= 1
 
 
 @cache
@@ -265,12 +265,12 @@ def test_bad_margins(margin):
 
 
 def test_the_experts_that_are_picked_most_stay():
-    slots = Slots(3, 8)
+    frames = Frames(3, 8)
     for expert in [0, 1, 0, 1, 0, 1, 2, 3, 4, 5, 6]:
-        slots.note_picks(slice(0, 8), np.arange(8) == expert, 1)
-        if not slots.hold(np.array([expert]), 1)[0]:
-            slots.fill(*slots.take(1), expert)
-    assert np.flatnonzero(slots.slot_of != ABSENT).tolist() == [0, 1, 6]
+        frames.note_picks(slice(0, 8), np.arange(8) == expert, 1)
+        if not frames.hold(np.array([expert]), 1)[0]:
+            frames.fill(*frames.take(1), expert)
+    assert np.flatnonzero(frames.frame_of != ABSENT).tolist() == [0, 1, 6]
 
 
 def test_commands_report_their_reads(capsys):

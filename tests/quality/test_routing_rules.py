@@ -98,7 +98,7 @@ def test_a_batch_of_mixed_counts_ignores_what_scratch_memory_held(isa, case):
     )
 
     contexts = [runner.context(schedule) for schedule in schedules]
-    program = runner.program(max(context.policy.slots for context in contexts))
+    program = runner.program(max(context.policy.max_k for context in contexts))
     for memory in (program.arena, program.rooms):
         memory[:] = 0xFF  # NaN as a float of any width, and -1 as an integer
     together = runner.step([Piece(c, prompt, len(prompt)) for c, prompt in zip(contexts, prompts, strict=True)])

@@ -1,7 +1,6 @@
 """Feed-forward networks: dense, shared and routed."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -9,12 +8,12 @@ from pymoe.errors import ModelError
 from pymoe.files.config import Config
 from pymoe.graph.functions import UNGATED, Activation, FeedForward, apply, matmul
 from pymoe.graph.matrix import Matrix
+from pymoe.graph.options import Scoring
 from pymoe.graph.values import Mixture, Value
 from pymoe.kernels._runtime import Kind
 from pymoe.models.blocks.network import Layer
 
 MAX_EXPERTS = 1 << 16
-Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrt_softplus"]
 #: By `expert_gating_func`. The third is a softmax after selection.
 _SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 3: "softmax", 4: "sqrt_softplus"}
 

@@ -8,7 +8,7 @@ from pymoe.graph.functions import Rope
 from pymoe.graph.values import Value
 from pymoe.models.blocks.network import Layer
 
-MOST_PICKS, LONGEST_RUN = 1 << 16, 1 << 10
+MOST_PICKS, LONGEST_SEGMENT = 1 << 16, 1 << 10
 
 
 def index_shape(layer: Layer) -> tuple[int, int]:
@@ -17,23 +17,23 @@ def index_shape(layer: Layer) -> tuple[int, int]:
     return heads, width
 
 
-def budget(layer: Layer, run: int = 1) -> int:
-    """How many runs of positions are picked."""
+def budget(layer: Layer, segment: int = 1) -> int:
+    """How many segments of positions are picked."""
     key = "attention.indexer.top_k"
-    if (positions := layer.config.integer(key, least=1, most=MOST_PICKS)) % run:
-        raise ModelError(f"{layer.config.full_key(key)} is {positions}; expected a multiple of {run}")
-    return positions // run
+    if (positions := layer.config.integer(key, least=1, most=MOST_PICKS)) % segment:
+        raise ModelError(f"{layer.config.full_key(key)} is {positions}; expected a multiple of {segment}")
+    return positions // segment
 
 
 def index_keys(layer: Layer, x: Value, epsilon: float = 1e-6) -> Value:
     return layer.layer_norm("indexer.k_norm", layer.linear("indexer.attn_k", x, index_shape(layer)[1]), epsilon)
 
 
-def pick(layer: Layer, x: Value, narrow: Value, keys: Value, rope: Rope, most: int, run: int = 1) -> Picks:
-    """The `most` best runs of positions. The index's queries come from `narrow`, the attention's low-rank queries."""
+def pick(layer: Layer, x: Value, narrow: Value, keys: Value, rope: Rope, most: int, segment: int = 1) -> Picks:
+    """The `most` best segments. The index's queries come from `narrow`, the attention's low-rank queries."""
     heads, width = index_shape(layer)
     queries = rope(layer.linear("indexer.attn_q_b", narrow, heads * width).heads(heads))
-    return rank(queries, keys, layer.linear("indexer.proj", x, heads), most, run)
+    return rank(queries, keys, layer.linear("indexer.proj", x, heads), most, segment)
 
 
 def has_index(layer: Layer, usually: bool = True) -> bool:

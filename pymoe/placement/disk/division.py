@@ -19,7 +19,7 @@ from pymoe.placement.weights import Experts, Inventory, stored_bytes
 _WORKING_SHARE, _FEWEST_TOKENS, _MOST_TOKENS = 0.1, 512, 4096
 
 
-def slot_bytes(layer: Experts) -> int:
+def frame_bytes(layer: Experts) -> int:
     """Room for one expert, wherever in a sector its matrices begin."""
     return sum(matrix_room(matrix) for matrix in layer.matrices)
 
@@ -32,14 +32,14 @@ def matrix_room(matrix: Matrix) -> int:
 @dataclass(frozen=True)
 class Division:
     budget: int
-    #: By size, the number of slots. Layers whose experts are of one size share theirs.
-    slots: dict[int, int]
+    #: By size, the number of frames. Layers whose experts are of one size share theirs.
+    frames: dict[int, int]
     batch_tokens: int
     working_bytes: int
 
     @property
     def cache_bytes(self) -> int:
-        return sum(size * count for size, count in self.slots.items())
+        return sum(size * count for size, count in self.frames.items())
 
 
 class Footprint(Inventory):
@@ -51,7 +51,7 @@ class Footprint(Inventory):
         self.shared_bytes = sum(map(stored_bytes, self.dense))
         self._experts: Counter[int] = Counter()
         for layer in self.layers:
-            self._experts[slot_bytes(layer)] += max(len(layer.matrices[0].present), 1)
+            self._experts[frame_bytes(layer)] += max(len(layer.matrices[0].present), 1)
         self.expert_bytes = sum(size * count for size, count in self._experts.items())
         self.least_budget = self.shared_bytes + sum(self._experts)
         # A row of a table takes a sector or two of its own.
@@ -67,5 +67,5 @@ class Footprint(Inventory):
         tokens = min(max(int(_WORKING_SHARE * budget) // self._token_bytes, _FEWEST_TOKENS), _MOST_TOKENS)
         working = min(tokens * self._token_bytes, int(_WORKING_SHARE * budget), budget - self.least_budget)
         spare = budget - self.least_budget - working
-        slots = {size: min(1 + count * spare // self.expert_bytes, count) for size, count in self._experts.items()}
-        return Division(budget, slots, tokens, working)
+        frames = {size: min(1 + count * spare // self.expert_bytes, count) for size, count in self._experts.items()}
+        return Division(budget, frames, tokens, working)

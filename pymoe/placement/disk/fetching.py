@@ -18,14 +18,14 @@ from pymoe.engine.step import Piece, Taps
 from pymoe.engine.store import ExpertReads, Held
 from pymoe.files.reader import SECTOR, Extent
 from pymoe.graph.values import Mixture, Op
-from pymoe.placement.disk.division import Division, Footprint, matrix_room, slot_bytes
-from pymoe.placement.disk.slots import ABSENT, Slots
+from pymoe.placement.disk.division import Division, Footprint, frame_bytes, matrix_room
+from pymoe.placement.disk.frames import ABSENT, Frames
 from pymoe.placement.disk.tables import Table
 from pymoe.placement.weights import Experts, Files
 
 #: Requests under way at once: enough to fill a solid-state disk's queues.
 READERS = 8
-#: Experts that may be read ahead of the sums. Each takes a slot, so a prompt displaces no more than these at a time.
+#: Experts that may be read ahead of the sums. Each takes a frame, so a prompt displaces no more than these at a time.
 _AHEAD = 32
 
 
@@ -40,13 +40,13 @@ def keep_on_disk(
     for matrix in footprint.tables:
         tables.append(table := Table(footprint.extent(matrix.slices[0]), matrix.stride, readers.read))
         store.put(matrix, Held(table.addresses, matrix.format.id, matrix.stride, fetch=table), is_table=True)
-    for size, count in division.slots.items():
-        layers = [layer for layer in footprint.layers if slot_bytes(layer) == size]
+    for size, count in division.frames.items():
+        layers = [layer for layer in footprint.layers if frame_bytes(layer) == size]
         firsts = list(accumulate((layer.matrices[0].count for layer in layers), initial=0))
-        slots, memory = Slots(count, firsts.pop()), system.reserve(count * size).reshape(count, size)
+        frames, memory = Frames(count, firsts.pop()), system.reserve(count * size).reshape(count, size)
         system.bind(memory)
         for layer, first in zip(layers, firsts, strict=True):
-            cached[layer.down] = fetch = _CachedExperts(layer, first, slots, memory, footprint, readers, reads)
+            cached[layer.down] = fetch = _CachedExperts(layer, first, frames, memory, footprint, readers, reads)
             for matrix, addresses in zip(layer.matrices, fetch.shown, strict=True):
                 store.put(matrix, Held(addresses[None], matrix.format.id, matrix.stride, fetch=fetch))
     store.disk, store.reads, engine.runner.batch_tokens = _Disk(files, readers, tables), reads, division.batch_tokens
@@ -74,7 +74,7 @@ class _Readers:
             read.result()
 
     def settle(self) -> None:
-        """Wait for the reads that a failed step left under way, into slots that the next one will use."""
+        """Wait for the reads that a failed step left under way, into frames that the next one will use."""
         if self._process == os.getpid():  # a forked child has none of the threads
             wait([read for read in self._started if not read.done()])
         self._started, self._process = [], os.getpid()
@@ -100,7 +100,7 @@ class _Disk:
 
 
 class _CachedExperts:
-    """One layer's experts, numbered from `first` among those that share the `slots` of `memory`."""
+    """One layer's experts, numbered from `first` among those that share the `frames` of `memory`."""
 
     stages = 2
 
@@ -108,19 +108,19 @@ class _CachedExperts:
         self,
         layer: Experts,
         first: int,
-        slots: Slots,
+        frames: Frames,
         memory: np.ndarray,
         footprint: Footprint,
         readers: _Readers,
         reads: ExpertReads,
     ) -> None:
-        self._layer, self._first, self._slots, self._memory = layer, first, slots, memory
+        self._layer, self._first, self._frames, self._memory = layer, first, frames, memory
         self._footprint, self._readers, self._reads = footprint, readers, reads
         self._is_present = layer.matrices[0].addresses != 0
-        self._slot_of = slots.slot_of[first : first + len(self._is_present)]
+        self._frame_of = frames.frame_of[first : first + len(self._is_present)]
         self._starts = list(accumulate(map(matrix_room, layer.matrices[:-1]), initial=0))
         # A map begins on a page, so an address tells how far into a sector its bytes begin.
-        self._in_first_slot = [
+        self._in_first_frame = [
             memory.ctypes.data + start + (matrix.addresses % SECTOR).astype(np.intp)
             for matrix, start in zip(layer.matrices, self._starts, strict=True)
         ]
@@ -129,12 +129,12 @@ class _CachedExperts:
 
     @property
     def is_resident(self) -> np.ndarray:
-        return self._slot_of != ABSENT
+        return self._frame_of != ABSENT
 
     def run(self, program: Program, step: Step, op: Op) -> None:
         """Run "glu" on experts as they arrive, and "down" on them in ascending order, which is the order of the sum."""
-        glu, slots, picked = program.stage_of[op], self._slots, self._picked(program, step, op)
-        here = slots.hold(picked + self._first, _AHEAD // 4)
+        glu, frames, picked = program.stage_of[op], self._frames, self._picked(program, step, op)
+        here = frames.hold(picked + self._first, _AHEAD // 4)
         ready, missing = picked[here].tolist(), deque(picked[~here].tolist())
         self._reads.hits += len(ready)
         unsummed, hidden = deque(picked.tolist()), set()
@@ -143,16 +143,16 @@ class _CachedExperts:
             self._show([])
             program.run_stages(step, glu + 1, glu + 2)  # the sums are zero
         while unsummed:
-            for slot in slots.take(min(len(missing), _AHEAD - len(arriving))):
+            for frame in frames.take(min(len(missing), _AHEAD - len(arriving))):
                 expert = missing.popleft()
-                arriving.append((expert, slot, list(map(self._readers.start, self._parts(expert, slot)))))
+                arriving.append((expert, frame, list(map(self._readers.start, self._parts(expert, frame)))))
                 self._reads.misses += 1
                 self._reads.bytes_read += self._layer.expert_bytes
             while arriving and (not ready or all(read.done() for read in arriving[0][2])):
-                expert, slot, reads = arriving.popleft()
+                expert, frame, reads = arriving.popleft()
                 for read in reversed(reads):
                     read.result()
-                slots.fill(slot, self._first + expert)
+                frames.fill(frame, self._first + expert)
                 ready.append(expert)
             self._show(ready)
             program.run_stages(step, glu, glu + 1)
@@ -163,7 +163,7 @@ class _CachedExperts:
             if wave:
                 self._show(wave)
                 program.run_stages(step, glu + 1, glu + 2, keep_sums=not first_wave)
-                slots.release([self._first + expert for expert in wave])
+                frames.release([self._first + expert for expert in wave])
 
     def _picked(self, program: Program, step: Step, glu: Op) -> np.ndarray:
         """The experts that the step wants, ascending."""
@@ -173,17 +173,17 @@ class _CachedExperts:
         counts, ids = counts[rows], ids[rows]
         picks = np.bincount(ids[np.arange(ids.shape[1]) < counts[:, None]], minlength=experts) * self._is_present
         if len(counts):
-            self._slots.note_picks(slice(self._first, self._first + experts), picks, len(counts))
+            self._frames.note_picks(slice(self._first, self._first + experts), picks, len(counts))
         return np.flatnonzero(picks)
 
-    def _parts(self, expert: int, slot: int) -> Iterator[tuple[Extent, np.ndarray]]:
+    def _parts(self, expert: int, frame: int) -> Iterator[tuple[Extent, np.ndarray]]:
         for matrix, start in zip(self._layer.matrices, self._starts, strict=True):
-            yield self._footprint.extent(matrix.slices[expert]), self._memory[slot, start:]
+            yield self._footprint.extent(matrix.slices[expert]), self._memory[frame, start:]
 
     def _show(self, experts: list[int]) -> None:
         """Let the runtime see these experts, and no others."""
-        shifts = self._slot_of[experts] * self._memory.shape[1]
-        for shown, addresses in zip(self.shown, self._in_first_slot, strict=True):
+        shifts = self._frame_of[experts] * self._memory.shape[1]
+        for shown, addresses in zip(self.shown, self._in_first_frame, strict=True):
             shown.fill(0)
             shown[experts] = addresses[experts] + shifts
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from pymoe import system
 from pymoe.crew import Crew
-from pymoe.placement.disk.division import Division, Footprint, slot_bytes
+from pymoe.placement.disk.division import Division, Footprint, frame_bytes
 from pymoe.placement.disk.fetching import READERS
 from pymoe.placement.weights import Files
 
@@ -22,9 +22,9 @@ def disk_bytes(footprint: Footprint, division: Division, schedule: Sequence[int]
     running = [(layer, count) for layer in footprint.layers if (count := schedule[layer.down.layer or 0])]
     rivals: Counter[int] = Counter()
     for layer, _ in running:
-        rivals[slot_bytes(layer)] += layer.matrices[0].count
-    missing = {size: max(1 - division.slots[size] / count, 0) for size, count in rivals.items()}
-    return sum(count * layer.expert_bytes * missing[slot_bytes(layer)] for layer, count in running)
+        rivals[frame_bytes(layer)] += layer.matrices[0].count
+    missing = {size: max(1 - division.frames[size] / count, 0) for size, count in rivals.items()}
+    return sum(count * layer.expert_bytes * missing[frame_bytes(layer)] for layer, count in running)
 
 
 def disk_speed(footprint: Footprint, sample_bytes: int = _SAMPLE_BYTES) -> float:
