@@ -96,7 +96,7 @@ def test_reasoning_reaches_a_template_that_has_another_place_for_it(shown):
     source = (
         "{# [THINK] [TOOL_CALLS] [ARGS] #}{% for m in messages %}[{{ "
         + shown
-        + " }}]{{ m.content if m.content is string }}{% endfor %}"
+        + " }}]{{ m.content if m.content is string else m.content[-1].text }}{% endfor %}"
     )
     messages = [*HELLO, {"role": "assistant", "reasoning_content": "Hm.", "content": ""}, *HELLO]
     assert render(source, messages).text == "[]Hello[Hm.][]Hello"

@@ -102,8 +102,9 @@ def test_a_link_is_written_through(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_partial_files_go_with_the_signal_or_with_the_next_writer(tmp_path, number):
     code = f"""if True:
-        import os, sys
+        import os, signal, sys
         from pymoe.cli.main import main
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
         os.fsync = lambda _: os.kill(os.getpid(), {number.value})
         sys.exit(main(["schedule", "{MODEL}", "2", "-o", "{tmp_path}/out.gguf"]))"""
     assert subprocess.run([sys.executable, "-c", code]).returncode in (128 + number, -number)
