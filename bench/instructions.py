@@ -44,7 +44,10 @@ def count(log: TextIO, name: str, tokens: int, functions: tuple[str, ...]) -> fl
 def columns(formats: Sequence[str], folder: Path) -> Iterator[tuple[str, list[str]]]:
     for machine, cpus in CPUS.items():
         (folder / machine).mkdir()
-        program = build_guest([f"{machine}-linux-gnu-gcc"], machine, cpus, folder / machine)
+        # A tile that only one format uses must stay a function, to be told from the unpacking in the log.
+        program = build_guest(
+            [f"{machine}-linux-gnu-gcc", "-fno-inline-functions-called-once"], machine, cpus, folder / machine
+        )
         usage = subprocess.run([f"qemu-{machine}", "-h"], capture_output=True, text=True).stdout
         stepping = "-one-insn-per-tb" if "-one-insn-per-tb" in usage else "-singlestep"
         for isa, cpu in cpus.items():

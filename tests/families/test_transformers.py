@@ -32,15 +32,13 @@ def test_a_checkpoint_as_transformers_saves_it(make, case, tmp_path):
     assert distance(found, wanted["logits"]) <= THRESHOLD
 
 
-def without_near_ties(model, ids):
-    """Which tokens to compare. Among hundreds of experts two may score within rounding, and either may be picked."""
-    clear = np.ones(len(ids), bool)
+def near_ties(model, ids):
+    """The tokens at which two experts score within the KV cache's rounding, so that either may be picked."""
+    tied = np.zeros(len(ids), bool)
     for layer, experts in (trace := model.trace(ids)).experts.items() if model.expert_limits else ():
-        last, passed_over = -np.sort(-trace.all_scores[layer] - trace.selection_bias[layer]).T[experts.shape[1] - 1 :][
-            :2
-        ]
-        clear &= last - passed_over > 3e-5 * abs(last)
-    return clear
+        ranked, k = -np.sort(-trace.all_scores[layer] - trace.selection_bias[layer]), experts.shape[1]
+        tied |= ranked[:, k - 1] - ranked[:, k] < 5e-4 * abs(ranked[:, k])
+    return tied
 
 
 @pytest.mark.parametrize("case", PUBLISHED_SIZES)
@@ -48,8 +46,8 @@ def test_published_heads_and_expert_counts(make, case, tmp_path):
     wanted = make.write_checkpoint(case, tmp_path / case, PUBLISHED_SIZES[case], 400 if case == "minimax-m3" else 150)
     model, ids = pymoe.load(converted(tmp_path / case), threads=2), wanted["tokens"].tolist()
     whole, session = model.logits(ids), model.session()
-    clear = without_near_ties(model, ids)
-    assert clear.mean() > 0.9 and distance(whole[clear], wanted["logits"][clear]) <= THRESHOLD
+    differs = np.abs(whole - wanted["logits"]).max(axis=1) > THRESHOLD * wanted["logits"].std()
+    assert differs.mean() < 0.03 and near_ties(model, ids)[differs].all()
     assert np.array_equal([session.eval([id]) for id in ids], whole)
     if "head_logits" in wanted:
         assert distance(head_logits(tmp_path / case / "model.gguf", ids)[0], wanted["head_logits"]) <= THRESHOLD
