@@ -11,7 +11,6 @@ from pymoe.generation.drafts.sources import DraftSources
 from pymoe.graph.matrix import Matrix
 from pymoe.model import Model
 from pymoe.placement.choice import Placement
-from pymoe.placement.mpi.job import join
 from pymoe.schedules.rules import ExpertLayers
 from pymoe.sources.companions import Name, resolve_adapters, resolve_projector
 from pymoe.sources.paths import resolve
@@ -73,7 +72,11 @@ def load(
     if cache_dir is not None and prefer_resident:
         raise InputError("cache_dir cannot be used with prefer_resident, whose routing depends on what ran before")
     placement, cache_types = Placement(memory_budget, prefer_resident, repack), (cache_type_k, cache_type_v)
-    leader = join(source, threads is None) if distributed else None
+    leader = None
+    if distributed:
+        from pymoe.placement.mpi.job import join
+
+        leader = join(source, threads is None)
     path = resolve(source, progress, override_kv=override_kv)
     draft_path = None if draft_model is None else resolve(draft_model, progress, heads=True)
     adapters = resolve_adapters(lora, progress)

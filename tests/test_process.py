@@ -314,3 +314,12 @@ def test_paths_with_spaces_and_other_scripts_in_the_c_locale(tmp_path):
     python(code, "convert", path, "-o", copy := folder / "копия.gguf", "--type", "F32", **ascii_only)
     found = python(code, "run", copy, "-f", prompt, "--raw", "-n", "2", "--json", **ascii_only)
     assert json.loads(found)["prompt_tokens"] == pymoe.load(path).tokenize("héllo")
+
+
+def test_a_text_model_imports_nothing_for_features_that_it_does_not_use():
+    code = f"""if True:
+        import sys, pymoe
+        pymoe.load({str(model_path("granitemoe"))!r}, threads=1).generate("Hi", max_tokens=1)
+        print(*sys.modules)"""
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"gguf", "PIL", "pymoe.vision", "pymoe.adapters.peft", "pymoe.placement.mpi"}.intersection(imported)

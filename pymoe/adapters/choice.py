@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from pymoe.adapters.gguf_file import read_gguf_adapter
-from pymoe.adapters.peft import read_peft_adapter
 from pymoe.errors import InputError, ModelError
 from pymoe.files.config import Config
 from pymoe.files.model_file import Tensor
@@ -63,6 +61,9 @@ class Adapters:
 
 
 def _read(path: Path, config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Factors]:
+    from pymoe.adapters.gguf_file import read_gguf_adapter
+    from pymoe.adapters.peft import read_peft_adapter
+
     found = read_peft_adapter(path, config, tensors) if path.is_dir() else read_gguf_adapter(path, config)
     drafting = tuple(f"blk.{block}." for block in range(config.layer_count, config.block_count))
     factors = {}

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 
 import numpy as np
-from gguf import GGMLQuantizationType
 
 from pymoe.engine.threads import Workers
+from pymoe.files.formats import format_named
 from pymoe.kernels import _runtime
 from pymoe.kernels._kernels import PACKED, PANEL_ROWS, Kernels
 
@@ -19,7 +19,7 @@ from pymoe.kernels._kernels import PACKED, PANEL_ROWS, Kernels
 WAYS = (1, 8192), (1, 3072), (2, 4096), (2, 2048), (4, 4096)
 #: With less memory to read, a trial would time the last-level cache.
 LEAST_BYTES = 256 << 20
-_TYPE, _ROWS, _COLUMNS = GGMLQuantizationType.Q4_K, 768, 2048  # an expert of middling size
+_TYPE, _ROWS, _COLUMNS = format_named("Q4_K").id, 768, 2048  # an expert of middling size
 _THREAD_SLICES, _MOST_SLICES, _ROUNDS = 8, 128, 25
 #: By how much another way must beat the first, so that noise does not choose.
 _MARGIN = 1.01
