@@ -11,7 +11,7 @@ from pymoe.engine.layout import PAGE_POSITIONS, TENTATIVE, CacheLayout
 from pymoe.engine.picks import Picks
 from pymoe.engine.policy import Policy
 from pymoe.engine.stretches import Stretches
-from pymoe.graph.attention import Window
+from pymoe.graph.window import Window
 from pymoe.system import reserve
 
 # Fresh memory costs a fault for each of the system's pages, which only a small model notices in its cache.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pymoe.engine.layout import PAGE_POSITIONS, CacheLayout
-from pymoe.graph.attention import Window
 from pymoe.graph.stages import plan_stages
 from pymoe.graph.values import Graph, Op, Value
+from pymoe.graph.window import Window
 from pymoe.kernels import _runtime
 from pymoe.kernels._runtime import Kind
 

@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 from pymoe.errors import InputError, ModelError
 from pymoe.graph.allocation import whole_lines
-from pymoe.graph.attention import Window
 from pymoe.graph.values import Graph, Op
+from pymoe.graph.window import Window
 from pymoe.kernels import _runtime
 from pymoe.kernels._runtime import Kind
 

@@ -1,16 +1,15 @@
 """Recording ops other than attention. Every size that C will trust is checked here."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
 from pymoe.graph.matrix import Matrix
-from pymoe.graph.options import Options
+from pymoe.graph.options import Activation, Options
 from pymoe.graph.values import Holding, Mixture, Value
 from pymoe.kernels._runtime import Kind
 
-Activation: TypeAlias = Literal["swiglu", "clamped_glu", "geglu", "shifted_glu", "squared_relu", "gelu", "exact_gelu"]
 #: The activations that have no gate.
 UNGATED = ("squared_relu", "gelu", "exact_gelu")
 

@@ -1,13 +1,14 @@
 """The options that ops are recorded with. The runtime's structures, in csrc/plan.h, have the same names."""
 
-from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
+from typing import Literal, TypeAlias, TypedDict
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from pymoe.graph.attention import Reader, Window
-    from pymoe.graph.functions import Activation
+from pymoe.graph.window import Window
 
+Activation: TypeAlias = Literal["swiglu", "clamped_glu", "geglu", "shifted_glu", "squared_relu", "gelu", "exact_gelu"]
+#: What will read a cache, which limits the forms that it can take. One for "encode" lasts only through its layer.
+Reader: TypeAlias = Literal["attend", "encode", "gather", "rank", "pool"]
 Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 
@@ -42,7 +43,7 @@ class Options(TypedDict, total=False):
     # MATMUL: the soft cap on its results, or 0
     cap: float
     # GLU and DOWN
-    activation: "Activation"
+    activation: Activation
     limit: float
     quantized: bool
     weights_input: bool
@@ -59,8 +60,8 @@ class Options(TypedDict, total=False):
     kv_heads: int
     widths: tuple[int, int]
     in_keys: bool
-    window: "Window"
-    reader: "Reader"
+    window: Window
+    reader: Reader
     # ATTEND, RANK and POOL: attention's `scale` multiplies its scores
     both_ways: bool
     picks: int

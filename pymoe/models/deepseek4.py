@@ -10,9 +10,10 @@ from pymoe.checkpoints.settings import Settings
 from pymoe.checkpoints.weight import Weight, integers
 from pymoe.files.config import Config
 from pymoe.files.model_file import Tensor
-from pymoe.graph.attention import Window, attend, pool, remember
+from pymoe.graph.attention import attend, pool, remember
 from pymoe.graph.functions import Rope, matmul, rms
 from pymoe.graph.values import Value
+from pymoe.graph.window import Window
 from pymoe.models.blocks import index
 from pymoe.models.blocks.attention import sliding
 from pymoe.models.blocks.drafts import DRAFT_HEAD, after_layers, join_projections

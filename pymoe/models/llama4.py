@@ -2,9 +2,9 @@
 
 from pymoe.checkpoints.names import DECODER, Keys, Names, decoder_keys, first_half, second_half, with_defaults
 from pymoe.checkpoints.settings import Settings
-from pymoe.graph.attention import Window
 from pymoe.graph.functions import rms, tempered
 from pymoe.graph.values import Value
+from pymoe.graph.window import Window
 from pymoe.models.blocks.attention import merge, mix, project
 from pymoe.models.blocks.experts import Router, dense, routed, shared
 from pymoe.models.blocks.network import Layer, Network

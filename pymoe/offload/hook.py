@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from pymoe.errors import ModelError
 from pymoe.files.formats import format_named
-from pymoe.graph.functions import Activation, FeedForward
+from pymoe.graph.functions import FeedForward
 from pymoe.graph.matrix import Matrix
+from pymoe.graph.options import Activation
 from pymoe.offload.compute import LayerExperts
 from pymoe.offload.module import bias_table, run_experts
 

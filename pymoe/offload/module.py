@@ -9,8 +9,9 @@ import torch
 from pymoe.engine.threads import workers
 from pymoe.errors import InputError, PymoeError
 from pymoe.files.formats import Format
-from pymoe.graph.functions import Activation, FeedForward
+from pymoe.graph.functions import FeedForward
 from pymoe.graph.matrix import Matrix
+from pymoe.graph.options import Activation
 from pymoe.kernels.quantize import quantize
 from pymoe.offload.compute import LayerExperts
 from pymoe.offload.storage import checked_type, stacked

@@ -18,8 +18,9 @@ from pymoe.errors import ModelError
 from pymoe.files.config import Config
 from pymoe.files.model_file import Tensor
 from pymoe.graph.attention import attend_all
-from pymoe.graph.functions import Activation, matmul
+from pymoe.graph.functions import matmul
 from pymoe.graph.matrix import Matrix
+from pymoe.graph.options import Activation
 from pymoe.graph.values import Value
 from pymoe.models.blocks.attention import project
 from pymoe.models.blocks.experts import dense

@@ -13,9 +13,10 @@ from pymoe.engine.runner import Runner
 from pymoe.engine.store import Store
 from pymoe.engine.threads import workers
 from pymoe.files.formats import format_named
-from pymoe.graph.attention import Window, attend, remember
+from pymoe.graph.attention import attend, remember
 from pymoe.graph.matrix import Matrix
 from pymoe.graph.values import Graph
+from pymoe.graph.window import Window
 from pymoe.kernels._runtime import Kind
 from pymoe.schedules.schedule import Schedule
 

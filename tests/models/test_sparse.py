@@ -5,8 +5,9 @@ import pytest
 from reference import softmax
 from test_attention import looked_up, runner_for
 
-from pymoe.graph.attention import Window, attend, pool, rank, remember
+from pymoe.graph.attention import attend, pool, rank, remember
 from pymoe.graph.values import Graph
+from pymoe.graph.window import Window
 
 HEADS, RATERS, WIDTH = 6, 50, 20
 #: Tokens, positions in a run, picks, key heads, and the window beside the pooled cache if it is that which is read.

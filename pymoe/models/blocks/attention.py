@@ -1,9 +1,10 @@
 """Attention with a key and a value for each group of heads."""
 
 from pymoe.errors import ModelError
-from pymoe.graph.attention import EVERYTHING, Picks, Window, attend, remember
+from pymoe.graph.attention import EVERYTHING, Picks, attend, remember
 from pymoe.graph.functions import Rope, matmul
 from pymoe.graph.values import Value
+from pymoe.graph.window import Window
 from pymoe.models.blocks.network import Layer, Tensors
 from pymoe.models.blocks.rotary import rotary
 

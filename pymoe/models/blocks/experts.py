@@ -6,9 +6,9 @@ import numpy as np
 
 from pymoe.errors import ModelError
 from pymoe.files.config import Config
-from pymoe.graph.functions import UNGATED, Activation, FeedForward, apply, matmul
+from pymoe.graph.functions import UNGATED, FeedForward, apply, matmul
 from pymoe.graph.matrix import Matrix
-from pymoe.graph.options import Scoring
+from pymoe.graph.options import Activation, Scoring
 from pymoe.graph.values import Mixture, Value
 from pymoe.kernels._runtime import Kind
 from pymoe.models.blocks.network import Layer
